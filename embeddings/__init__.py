@@ -1,0 +1,1 @@
+"""Dynamic embedding tables: `import martlet.embeddings as de`."""
