@@ -1,0 +1,49 @@
+"""The batch of a train or test step, which heads read their labels from and report their scores to."""
+
+import threading
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+_local = threading.local()
+
+
+class Scored(NamedTuple):
+    """What a head hands to its loss and metrics.
+
+    Attributes:
+        predictions: The head's output.
+        targets: The labels, shaped for the loss, with a harmless value where one is missing.
+        weights: One weight a row for the loss and the weighted metrics, or None.
+        mask: 1 for each row that has a label and 0 for the others, or None.
+    """
+
+    predictions: Any
+    targets: Any
+    weights: tf.Tensor | None = None
+    mask: tf.Tensor | None = None
+
+
+class BatchContext:
+    """Makes a batch's features and targets visible to the blocks called inside it, on this thread.
+
+    After the forward pass, `scored` holds a `Scored` for each head, by its full name.
+    """
+
+    def __init__(self, features: dict[str, Any], targets: dict[str, Any]) -> None:
+        self.features = features
+        self.targets = targets
+        self.scored: dict[str, Scored] = {}
+
+    def __enter__(self) -> "BatchContext":
+        self._outer = current_batch()
+        _local.batch = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _local.batch = self._outer
+
+
+def current_batch() -> BatchContext | None:
+    """Return the batch of the running train or test step, or None in prediction."""
+    return getattr(_local, "batch", None)
