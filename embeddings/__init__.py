@@ -1,1 +1,16 @@
 """Dynamic embedding tables: `import martlet.embeddings as de`."""
+
+from martlet.embeddings.features import Feature, lookup
+from martlet.embeddings.interaction import dot_interaction
+from martlet.embeddings.layer import TABLE_OPTIONS, DynamicEmbedding, embedding_layers
+from martlet.embeddings.table import Table
+
+__all__ = [
+    "TABLE_OPTIONS",
+    "DynamicEmbedding",
+    "Feature",
+    "Table",
+    "dot_interaction",
+    "embedding_layers",
+    "lookup",
+]

@@ -1,0 +1,143 @@
+"""Every use of a private Keras or TensorFlow name. Each is here because no public one does the job."""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.saving import saving_lib
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.saving.serialization_lib import ObjectSharingScope
+from tensorflow.python.eager.record import could_possibly_record
+from tensorflow.python.saved_model.save_context import in_save_context
+
+__all__ = ["ObjectSharingScope", "could_possibly_record", "in_save_context", "in_symbolic_scope"]
+
+if keras.backend.backend() != "tensorflow":
+    raise ImportError(
+        f"Martlet needs Keras on TensorFlow, not {keras.backend.backend()}: set KERAS_BACKEND=tensorflow"
+    )
+
+
+def flatten_layers(layer: keras.Layer) -> list[keras.Layer]:
+    """`layer` and each layer inside it, once, in the order in which they were attached."""
+    return list(layer._flatten_layers())
+
+
+def child_layers(layer: keras.Layer) -> list[keras.Layer]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def accept_raw_inputs(layer: keras.Layer) -> None:
+    """Stop Keras from converting a layer's inputs, which would pass ids through floats."""
+    layer._convert_input_args = False
+    layer._allow_non_tensor_positional_args = True
+
+
+def mark_unsaveable(reason: str) -> None:
+    """Make it an error to export the function being traced, which holds a native op."""
+    if tf.inside_function():
+        tf.compat.v1.get_default_graph().mark_as_unsaveable(reason)
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def callers(kind: type, *functions: str) -> list[Any]:
+    """The first arguments, of this kind, of the named functions that are running, innermost first.
+
+    Keras tells a variable nothing of the optimizer that updates it, nor a layer of its model.
+    """
+    running = (frame for frame in _frames() if frame.f_code.co_name in functions and frame.f_code.co_argcount)
+    firsts = (frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in running)
+    return [first for first in firsts if isinstance(first, kind)]
+
+
+def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The variables that an optimizer was built for."""
+    return list(optimizer._trainable_variables) if optimizer.built else []
+
+
+def learning_rate_source(optimizer: keras.Optimizer) -> Any:
+    """The variable, schedule or function behind `optimizer.learning_rate`."""
+    return optimizer._learning_rate
+
+
+def micro_step(optimizer: keras.Optimizer) -> keras.Variable:
+    """Calls of `apply`, where `iterations` counts only those that end an accumulation."""
+    return optimizer._iterations
+
+
+def accumulated_gradient(optimizer: keras.Optimizer, variable: keras.Variable) -> keras.Variable:
+    return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
+
+
+def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    """Whether `exclude_from_weight_decay` has left this variable alone."""
+    return not optimizer._is_excluded_from_weight_decay(variable)
+
+
+def write_keras_archive(model: keras.Model, file: Any) -> None:
+    saving_lib._save_model_to_fileobj(model, file)
+
+
+def read_keras_archive(file: Any, custom_objects: dict[str, Any]) -> Any:
+    """For pickles only, which can run code anyway."""
+    return saving_lib._load_model_from_fileobj(file, custom_objects, compile=True, safe_mode=False)
+
+
+class Saveable(KerasSaveable):
+    """Not a layer, yet Keras calls its `save_own_variables` and `load_own_variables`."""
+
+    def _obj_type(self) -> str:
+        return "Layer"
+
+
+def track(parent: Any, name: str, child: Any) -> None:
+    """Let `tf.train.Checkpoint` reach `child` from `parent`, and finish any restore waiting for it."""
+    if parent._lookup_dependency(name) is not child:
+        with tf.init_scope():
+            parent._track_trackable(child, name, overwrite=True)
+
+
+class Checkpointed(tf.__internal__.tracking.Trackable):
+    """State that `tf.train.Checkpoint` saves as a vector of byte strings."""
+
+    def to_strings(self) -> list[bytes]:
+        raise NotImplementedError
+
+    def from_strings(self, strings: list[bytes]) -> None:
+        raise NotImplementedError
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        with tf.device("CPU"):
+            return {"state": tf.py_function(lambda: tf.constant(self.to_strings()), [], tf.string)}
+
+    def _restore_from_tensors(self, restored: dict[str, tf.Tensor]) -> Any:
+        if tf.executing_eagerly():
+            return self.from_strings(list(restored["state"].numpy()))
+        return tf.py_function(lambda state: self.from_strings(list(state.numpy())), [restored["state"]], [])
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        raise ValueError("Tables cannot be part of an asynchronous tf.train.Checkpoint: use mm.Checkpoint.")
+
+
+class ExportAware(keras.Layer):
+    """A layer that shows a SavedModel other children than it shows a checkpoint."""
+
+    def exported_children(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = super()._trackable_children(save_type, **kwargs)
+        if save_type != "savedmodel":
+            return children
+        kept = {name: child for name, child in children.items() if not isinstance(child, Checkpointed)}
+        return kept | self.exported_children()

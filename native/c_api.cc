@@ -1,0 +1,102 @@
+// What Python calls through ctypes. Each function returns null, or the text of an error.
+#include <mutex>
+#include <string>
+
+#include "runtime/threads.h"
+#include "table/lookup.h"
+#include "table/registry.h"
+#include "table/snapshot.h"
+
+#define MARTLET_API extern "C" __attribute__((visibility("default"))) const char*
+
+using namespace martlet;
+
+namespace {
+
+template <class Call>
+const char* guarded(Call call) {
+  thread_local std::string message;
+  try {
+    call();
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return "out of memory";
+  } catch (const std::exception& error) {
+    message = error.what();
+    return message.c_str();
+  }
+}
+
+template <class Change>
+const char* changing(int64_t handle, Change change) {
+  return guarded([&] {
+    const auto table = get_table(handle);
+    std::unique_lock lock(table->mutex);
+    change(*table);
+  });
+}
+
+}  // namespace
+
+MARTLET_API martlet_set_threads(int64_t count) {
+  return guarded([&] { set_thread_count(int(count)); });
+}
+
+MARTLET_API martlet_create(const Settings* settings, int64_t* handle) {
+  return guarded([&] { *handle = add_table(std::make_shared<Table>(*settings)); });
+}
+
+MARTLET_API martlet_drop(int64_t handle) {
+  return guarded([&] { drop_table(handle); });
+}
+
+MARTLET_API martlet_swap(int64_t first, int64_t second) {
+  return guarded([&] { swap_tables(first, second); });
+}
+
+MARTLET_API martlet_describe(int64_t handle, Settings* settings, int64_t* size, int64_t* bytes) {
+  return guarded([&] {
+    const auto table = get_table(handle);
+    std::shared_lock lock(table->mutex);
+    *settings = table->settings();
+    *size = table->size();
+    *bytes = table->bytes();
+  });
+}
+
+MARTLET_API martlet_lookup(int64_t handle, Columns* columns) {
+  return guarded([&] {
+    const auto table = get_table(handle);
+    const ColumnKeys given(*columns, columns->text != nullptr);
+    if (columns->counters) return read_counters(*table, given.keys, columns->counters);
+    lookup({{table.get(), {given.keys, columns->size, nullptr, kSum, columns->rows, size_t(table->dim())}, false}});
+  });
+}
+
+MARTLET_API martlet_put(int64_t handle, const Columns* columns) {
+  return changing(handle, [&](Table& table) { put(table, *columns); });
+}
+
+MARTLET_API martlet_put_pending(int64_t handle, const Columns* columns) {
+  return changing(handle, [&](Table& table) { put_pending(table, *columns); });
+}
+
+MARTLET_API martlet_remove(int64_t handle, const Columns* columns) {
+  return changing(handle, [&](Table& table) { table.remove(ColumnKeys(*columns, columns->text != nullptr).keys); });
+}
+
+MARTLET_API martlet_snapshot_open(int64_t handle, Snapshot** snapshot, Settings* settings, int64_t* size) {
+  return guarded([&] {
+    *snapshot = new Snapshot(get_table(handle));
+    *settings = (*snapshot)->settings();
+    *size = (*snapshot)->size();
+  });
+}
+
+MARTLET_API martlet_snapshot_read(Snapshot* snapshot, int64_t pending, Columns* out) {
+  return guarded([&] { pending ? snapshot->read_pending(*out) : snapshot->read(*out); });
+}
+
+MARTLET_API martlet_snapshot_close(Snapshot* snapshot) {
+  return guarded([&] { delete snapshot; });
+}

@@ -1,0 +1,142 @@
+// The ops on tables: look up, stage gradients, update, and read the step.
+#include <mutex>
+
+#include "ops/features.h"
+#include "table/lookup.h"
+#include "table/registry.h"
+#include "table/update.h"
+
+namespace martlet {
+namespace {
+
+struct LookupOp {
+  FeatureLayout layout;
+  explicit LookupOp(Attributes& attributes) : layout(attributes) {}
+
+  void run(Call& call) const {
+    Features features(layout, call);
+    for (size_t m = 0; m < layout.matrix_count; ++m) features.attach(m, call.output<float>(m, features.shape(m)));
+    std::vector<Lookup> lookups;
+    for (size_t f = 0; f < layout.specs.size(); ++f)
+      lookups.push_back({features.tables[layout.specs[f].table].get(), features.bags[f], layout.specs[f].fresh_rows != 0});
+    lookup(lookups);
+  }
+};
+
+// The features' gradients, by table.
+struct GradientInputs {
+  Features features;
+  std::vector<Tensor> matrices;
+  std::vector<TableGradients> batch;
+
+  GradientInputs(const FeatureLayout& layout, Call& call)
+      : features(layout, call), matrices(call.inputs(layout.matrix_count)) {
+    const float scale = call.input().scalar<float>();
+    for (size_t m = 0; m < matrices.size(); ++m) {
+      const std::vector<int64_t> shape = features.shape(m);
+      require(int64_t(matrices[m].size()) == shape[0] * shape[1], "a gradient has the wrong size");
+      features.attach(m, matrices[m].data<float>());
+    }
+    for (const auto& table : features.tables) batch.push_back({table.get(), {}});
+    for (size_t f = 0; f < layout.specs.size(); ++f)
+      if (const FeatureSpec& spec = layout.specs[f]; spec.learns)
+        batch[spec.table].sources.push_back({features.bags[f], scale, spec.counted != 0});
+  }
+
+  static Signature signature() { return {{"gradients: matrix_count * float", "scale: float"}, {}, {}}; }
+};
+
+struct StageOp {
+  FeatureLayout layout;
+  explicit StageOp(Attributes& attributes) : layout(attributes) {}
+
+  void run(Call& call) const {
+    const GradientInputs inputs(layout, call);
+    float* one_hot = call.output<float>(0, {int64_t(inputs.batch.size()), kTickets});
+    std::fill_n(one_hot, inputs.batch.size() * kTickets, 0.f);
+    const std::vector<int> tickets = stage(inputs.batch);
+    for (size_t t = 0; t < tickets.size(); ++t) one_hot[t * kTickets + tickets[t]] = 1;
+  }
+};
+
+struct UpdateOp {
+  struct Target {
+    int64_t optimizer;  // negative for a frozen table
+    int64_t has_tickets;
+  };
+
+  FeatureLayout layout;
+  std::vector<Rule> rules;
+  std::vector<Target> targets;
+  size_t ticket_count;
+
+  explicit UpdateOp(Attributes& attributes)
+      : layout(attributes),
+        rules(attributes.list<Rule, float>("rules")),
+        targets(attributes.list<Target>("targets")),
+        ticket_count(attributes.integer("ticket_count")) {
+    size_t with_tickets = 0;
+    for (const Target& target : targets) {
+      require(target.optimizer < int64_t(rules.size()), "an optimizer is out of range");
+      with_tickets += target.has_tickets != 0;
+    }
+    for (const Rule& rule : rules) require(rule.algorithm >= 0 && rule.algorithm < float(kAlgorithms), "unknown optimizer");
+    require(targets.size() == layout.handles.size() && with_tickets == ticket_count &&
+                int64_t(rules.size()) == attributes.integer("rule_count"),
+            "the optimizers do not match the inputs");
+  }
+
+  void run(Call& call) const {
+    GradientInputs inputs(layout, call);
+    const auto tickets = call.inputs(ticket_count);
+    const auto rates = call.inputs(rules.size());
+    const auto other_squares = call.inputs(rules.size());
+    const bool apply = call.input().scalar<bool>();
+
+    std::vector<Optimizer> optimizers;
+    for (size_t r = 0; r < rules.size(); ++r)
+      optimizers.push_back({rules[r], rates[r].scalar<float>(), other_squares[r].scalar<float>()});
+    const Tensor* next = tickets.data();
+    for (size_t t = 0; t < targets.size(); ++t) {
+      inputs.batch[t].optimizer = int(targets[t].optimizer);
+      if (!targets[t].has_tickets) continue;
+      require(next->size() == kTickets, "tickets have the wrong size");
+      inputs.batch[t].tickets = next++->data<float>();
+    }
+    const auto frozen = [](const TableGradients& job) { return job.optimizer < 0; };
+    inputs.batch.erase(std::remove_if(inputs.batch.begin(), inputs.batch.end(), frozen), inputs.batch.end());
+    bool* finite = call.output<bool>(0, {});
+    float* squares = call.output<float>(1, {int64_t(rules.size())});
+    *finite = update(std::move(inputs.batch), optimizers, apply);
+    for (const Optimizer& optimizer : optimizers) *squares++ = optimizer.squares;
+  }
+};
+
+struct StepOp {
+  int64_t handle;
+  explicit StepOp(Attributes& attributes) : handle(attributes.integer("table")) {}
+
+  void run(Call& call) const {
+    const auto table = get_table(handle);
+    std::shared_lock lock(table->mutex);
+    *call.output<int64_t>(0, {}) = table->settings().step;
+  }
+};
+
+const bool registered[] __attribute__((used)) = {
+    register_op<LookupOp>("MartletLookup", true, {FeatureLayout::signature(), {{}, {"rows: matrix_count * float"}, {}}}),
+    register_op<StageOp>("MartletStage", true,
+                         {FeatureLayout::signature(), GradientInputs::signature(), {{}, {"tickets: float"}, {}}}),
+    register_op<UpdateOp>(
+        "MartletUpdate", true,
+        {FeatureLayout::signature(),
+         GradientInputs::signature(),
+         {{"tickets: ticket_count * float", "rates: rule_count * float", "other_squares: rule_count * float",
+           "apply_now: bool"},
+          {"finite: bool", "squares: float"},
+          {"ticket_count: int >= 0", "rule_count: int >= 1", "rules: list(float)", "targets: list(int)"}}}),
+    register_op<StepOp>("MartletStep", true, {{{}, {"step: int64"}, {"table: int"}}}),
+};
+
+}  // namespace
+}  // namespace martlet

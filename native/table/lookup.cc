@@ -1,0 +1,81 @@
+#include "table/lookup.h"
+
+#include "runtime/threads.h"
+#include "table/locks.h"
+
+namespace martlet {
+namespace {
+
+constexpr size_t kBagsPerTask = 1024, kBlock = 64;
+
+inline void read_bags(const Lookup& job, size_t first_bag, size_t end_bag) {
+  const Table& table = *job.table;
+  const Bags& bags = job.bags;
+  const int dim = table.dim();
+  const size_t first_key = bags.begin(first_bag), end_key = bags.begin(end_bag);
+  std::vector<float> spare(dim);
+  uint32_t numbers[kBlock];
+
+  // Must be called for every key, in order.
+  const auto row_of = [&](size_t i) -> const float* {
+    const size_t k = (i - first_key) % kBlock;
+    if (k == 0) table.find(bags.keys, i, std::min(kBlock, end_key - i), numbers);
+    if (numbers[k] != kAbsent) return table.record(numbers[k])->row();
+    if (bags.keys.mark(i) == kPadding)
+      std::fill(spare.begin(), spare.end(), 0.f);
+    else if (job.fresh_rows)
+      table.initial_row(bags.keys, i, spare.data());
+    else
+      return table.record(kDefaultRecord)->row();
+    return spare.data();
+  };
+
+  for (size_t bag = first_bag; bag < end_bag; ++bag) {
+    float* out = bags.row(bag);
+    if (!bags.offsets) {
+      __builtin_prefetch(bags.row(std::min(bag + 16, end_bag - 1)), 1);
+      const float* row = row_of(bag);
+      each(dim, [=](int j) { out[j] = row[j]; });
+      continue;
+    }
+    each(dim, [=](int j) { out[j] = 0; });
+    for (size_t i = bags.begin(bag); i < bags.begin(bag + 1); ++i) {
+      const float* row = row_of(i);
+      each(dim, [=](int j) { out[j] += row[j]; });
+    }
+    const float weight = bags.weight(bag);
+    each(dim, [=](int j) { out[j] *= weight; });
+  }
+}
+
+}  // namespace
+
+void lookup(const std::vector<Lookup>& lookups) {
+  std::vector<const Table*> tables;
+  std::vector<std::pair<const Lookup*, size_t>> tasks;
+  size_t work = 0;
+  for (const Lookup& job : lookups) {
+    tables.push_back(job.table);
+    work += job.bags.keys.size;
+    for (size_t bag = 0; bag < job.bags.count; bag += kBagsPerTask) tasks.emplace_back(&job, bag);
+  }
+  const auto locks = lock_all<std::shared_lock>(std::move(tables));
+  for (const Lookup& job : lookups) job.table->check(job.bags.keys);
+  parallel_for(tasks.size(), work, [&](size_t t) {
+    const Lookup& job = *tasks[t].first;
+    const size_t first = tasks[t].second;
+    vectorized([&] { read_bags(job, first, std::min(first + kBagsPerTask, job.bags.count)); });
+  });
+}
+
+void read_counters(const Table& table, const Keys& keys, Counters* counters) {
+  std::shared_lock lock(table.mutex);
+  table.check(keys);
+  uint32_t numbers[kBlock];
+  for (size_t i = 0; i < keys.size; ++i) {
+    if (i % kBlock == 0) table.find(keys, i, std::min(kBlock, keys.size - i), numbers);
+    counters[i] = numbers[i % kBlock] == kAbsent ? Counters{} : table.record(numbers[i % kBlock])->counters;
+  }
+}
+
+}  // namespace martlet

@@ -1,0 +1,169 @@
+#include "table/table.h"
+
+#include <stdexcept>
+
+#include "table/snapshot.h"
+
+namespace martlet {
+namespace {
+
+const Settings& checked(const Settings& settings) {
+  if (settings.dim < 1 || settings.dim > kMostDim) throw std::invalid_argument("the width is out of range");
+  if (settings.algorithm < 0 || settings.algorithm >= kAlgorithms)
+    throw std::invalid_argument("unknown optimizer");
+  return settings;
+}
+
+}  // namespace
+
+size_t Table::stride(const Settings& settings) {
+  const size_t floats = size_t(settings.dim) * (1 + slot_count(settings.algorithm));
+  return sizeof(Record) + floats * sizeof(float) + (settings.has_text ? sizeof(Text) : 0);
+}
+
+Table::Table(const Settings& settings) : settings_(checked(settings)), records_(stride(settings)) {
+  records_.reserve(end_);
+  settings_.clock = std::max(settings_.clock, 1u);
+  record(kDefaultRecord)->counters.changed = 1;
+  reset_slots(record(kDefaultRecord));
+}
+
+Table::~Table() {
+  if (!settings_.has_text) return;
+  for (uint32_t number = kFirstKeyRecord; number < end_; ++number) delete[] text_of(record(number)).data;
+}
+
+size_t Table::bytes() const {
+  size_t total = end_ * records_.stride() + text_bytes_ + free_.capacity() * sizeof(uint32_t);
+  for (const Index& shard : index_) total += shard.bytes();
+  return total;
+}
+
+void Table::check(const Keys& keys) const {
+  if (keys.size && bool(keys.text) != bool(settings_.has_text))
+    throw std::invalid_argument(keys.text ? "got strings for a table of integer keys"
+                                          : "got integers for a table of string keys");
+}
+
+void Table::claim(const Keys& keys, Claim& claim) const {
+  claim.numbers.resize(keys.size);
+  vectorized([&] { find(keys, 0, keys.size, claim.numbers.data()); });
+  for (size_t i = 0; i < keys.size; ++i) {
+    if (claim.numbers[i] != kAbsent) continue;
+    claim.fresh.push_back(uint32_t(i));
+    if (keys.mark(i) == kKey) ++claim.per_shard[shard_of(mix(keys.bits[i]))];
+    if (!keys.text) continue;
+    if (keys.text[i].size() > UINT32_MAX) throw std::length_error("a string key is over 4 GB long");
+    claim.text.emplace_back(new char[keys.text[i].size()]);
+    std::copy(keys.text[i].begin(), keys.text[i].end(), claim.text.back().get());
+  }
+}
+
+void Table::reserve(const std::vector<Claim*>& claims) {
+  size_t fresh = 0;
+  for (int shard = 0; shard < kShards; ++shard) {
+    size_t more = 0;
+    for (const Claim* claim : claims) more += claim->per_shard[shard];
+    index_[shard].reserve(more);
+    fresh += more;
+  }
+  records_.reserve(end_ + fresh);
+  if (snapshots.empty()) return;
+  preserve(kMissingRecord);
+  for (size_t i = 0; i < std::min(fresh, free_.size()); ++i) preserve(free_[free_.size() - 1 - i]);
+  for (const Claim* claim : claims)
+    for (uint32_t number : claim->numbers)
+      if (number != kAbsent) preserve(number);
+}
+
+void Table::allocate(const Keys& keys, Claim& claim) noexcept {
+  for (uint32_t i : claim.fresh) {
+    if (keys.mark(i) != kKey) {
+      claim.numbers[i] = kMissingRecord;
+      continue;
+    }
+    if (keys.text) text_bytes_ += keys.text[i].size();
+    claim.numbers[i] = free_.empty() ? end_++ : free_.back();
+    if (!free_.empty()) free_.pop_back();
+  }
+}
+
+void Table::create(const Keys& keys, Claim& claim, bool fill) noexcept {
+  vectorized([&] {
+    for (size_t k = 0; k < claim.fresh.size(); ++k) {
+      if (k + 16 < claim.fresh.size()) {
+        const uint64_t ahead = mix(keys.bits[claim.fresh[k + 16]]);
+        if (keys.mark(claim.fresh[k + 16]) == kKey) index_[shard_of(ahead)].prefetch(ahead);
+      }
+      const size_t i = claim.fresh[k];
+      Record* made = record(claim.numbers[i]);
+      made->counters = {0, uint32_t(settings_.step), settings_.clock};
+      if (fill) initial_row(keys, i, made->row()), reset_slots(made);
+      if (keys.mark(i) != kKey) continue;
+      made->bits = keys.bits[i];
+      if (keys.text) text_of(made) = {claim.text[k].release(), uint32_t(keys.text[i].size())};
+      const uint64_t hash = mix(keys.bits[i]);
+      index_[shard_of(hash)].insert(hash, claim.numbers[i]);
+    }
+  });
+}
+
+void Table::remove(const Keys& keys) {
+  check(keys);
+  begin_change();
+  for (size_t i = 0; i < keys.size; ++i) {
+    uint32_t number;
+    find(keys, i, 1, &number);
+    if (number == kAbsent || number < kFirstKeyRecord) continue;
+    preserve(number);
+    free_.push_back(number);
+    Record* gone = record(number);
+    const uint64_t hash = mix(gone->bits);
+    index_[shard_of(hash)].erase(hash, number);
+    gone->counters = {};
+    if (!settings_.has_text) continue;
+    text_bytes_ -= text_of(gone).size;
+    delete[] text_of(gone).data;
+    text_of(gone) = {};
+  }
+}
+
+void Table::use_algorithm(int32_t algorithm, float initial_accumulator) {
+  if (algorithm == settings_.algorithm) {
+    settings_.initial_accumulator = initial_accumulator;
+    return;
+  }
+  Settings wanted = settings_;
+  wanted.algorithm = algorithm;
+  wanted.initial_accumulator = initial_accumulator;
+  wanted.slot_step = 0;
+  ++wanted.clock;
+  Records old(stride(checked(wanted)));
+  old.reserve(end_);
+  for (uint32_t number = 0; number < end_; ++number) preserve(number);
+  const int old_width = dim() + slot_width();
+  std::swap(old, records_);
+  settings_ = wanted;
+  for (uint32_t number = 0; number < end_; ++number) {
+    if (!old[number]->live()) continue;
+    Record* moved = record(number);
+    std::memcpy(moved, old[number], sizeof(Record) + dim() * sizeof(float));
+    moved->counters.changed = settings_.clock;
+    reset_slots(moved);
+    if (settings_.has_text) std::memcpy(&text_of(moved), old[number]->row() + old_width, sizeof(Text));
+  }
+}
+
+inline void Table::reset_slots(Record* record) const {
+  // Only Adagrad's and Ftrl's first slot starts elsewhere than at zero.
+  float* slots = record->row() + dim();
+  const float start = settings_.initial_accumulator;
+  const int width = dim();
+  each(slot_width(), [=](int i) { slots[i] = i < width ? start : 0; });
+}
+
+void Table::preserve(uint32_t number) {
+  for (Snapshot* snapshot : snapshots) snapshot->preserve(number);
+}
+
+}  // namespace martlet

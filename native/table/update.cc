@@ -1,0 +1,171 @@
+#include "table/update.h"
+
+#include <stdexcept>
+
+#include "runtime/threads.h"
+#include "table/locks.h"
+
+namespace martlet {
+namespace {
+
+constexpr size_t kKeysPerPart = 4096;
+
+// One thread's share of one table.
+struct Task {
+  const TableGradients* job;
+  int part;
+  Table::Claim claim;
+
+  Table& table() const { return *job->table; }
+  GradientPart& gradients() const { return table().scratch[part]; }
+};
+
+size_t key_count(const TableGradients& job) {
+  size_t keys = 0;
+  for (const GradientSource& source : job.sources) keys += source.bags.keys.size;
+  return keys;
+}
+
+auto lock_tables(const std::vector<TableGradients>& batch) {
+  std::vector<const Table*> tables;
+  for (const TableGradients& job : batch) tables.push_back(job.table);
+  auto locks = lock_all<std::unique_lock>(std::move(tables));
+  if (locks.size() != batch.size()) throw std::invalid_argument("a table is listed twice");
+  return locks;
+}
+
+// Merges each table's sources into its scratch space. `work` becomes the number of keys.
+std::vector<Task> merge(const std::vector<TableGradients>& batch, size_t& work, bool claim) {
+  work = 0;
+  for (const TableGradients& job : batch) work += key_count(job);
+  std::vector<Task> tasks;
+  for (const TableGradients& job : batch) {
+    for (const GradientSource& source : job.sources) job.table->check(source.bags.keys);
+    // A table is split only if it has more than one thread's share of the keys.
+    const size_t keys = key_count(job), share = std::max(work / thread_count(), kKeysPerPart);
+    int parts = 1;
+    while (parts < kShards && keys / parts > share + 1) parts *= 2;
+    job.table->scratch.resize(parts);
+    for (int part = 0; part < parts; ++part) tasks.push_back({&job, part, {}});
+  }
+  parallel_for(tasks.size(), work, [&](size_t t) {
+    Task& task = tasks[t];
+    task.gradients().merge(task.job->sources, task.table().dim(), task.part, int(task.table().scratch.size()));
+    if (claim) task.table().claim(task.gradients().keys(), task.claim);
+  });
+  return tasks;
+}
+
+// Takes the gradients that the job's tickets name out of the table, oldest first.
+void redeem(TableGradients& job, std::vector<Gradients>& redeemed) {
+  if (std::count(job.tickets, job.tickets + kTickets, 0.f) == 0 && std::isfinite(job.tickets[0]))
+    throw std::length_error("a table can be called at most " + std::to_string(kTickets - 1) + " times a step");
+  for (int age = 0; age < kTickets; ++age) {
+    const int ticket = (job.table->next_ticket + age) % kTickets;
+    if (job.tickets[ticket] == 0) continue;
+    redeemed.push_back(std::exchange(job.table->staged[ticket], {}));
+    for (const GradientPart& part : redeemed.back()) job.sources.push_back(part.as_source(job.tickets[ticket]));
+  }
+}
+
+double squares(const Gradients& gradients) {
+  double sum = 0;
+  for (const GradientPart& part : gradients) sum += part.squares();
+  return sum;
+}
+
+float clip_factor(const Optimizer& optimizer, const Table& table) {
+  const auto factor = [](double limit, double squares) { return float(limit / std::max(limit, std::sqrt(squares))); };
+  const Rule& rule = optimizer.rule;
+  if (rule.clip_norm > 0) return factor(rule.clip_norm, squares(table.scratch));
+  if (rule.global_clip_norm > 0)
+    return factor(rule.global_clip_norm, double(optimizer.squares) + optimizer.other_squares);
+  return 1;
+}
+
+inline void apply_part(Task& task, const Step& step) {
+  Table& table = task.table();
+  GradientPart& gradients = task.gradients();
+  const std::vector<uint32_t>& numbers = task.claim.numbers;
+  const Settings settings = table.settings();
+  const size_t bytes = sizeof(Record) + (table.dim() + table.slot_width()) * sizeof(float);
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    const char* ahead = reinterpret_cast<char*>(table.record(numbers[std::min(i + 12, numbers.size() - 1)]));
+    for (size_t at = 0; at < std::min<size_t>(bytes + 63, 512); at += 64) __builtin_prefetch(ahead + at, 1);
+    Record* record = table.record(numbers[i]);
+    step.apply(record->row(), gradients.row(i), settings.dim);
+    Counters& counters = record->counters;
+    counters.changed = settings.clock;
+    if (gradients.count(i) == 0) continue;
+    counters.count += std::min(gradients.count(i), UINT32_MAX - counters.count);
+    counters.seen = uint32_t(settings.step);
+  }
+}
+
+void apply_all(std::vector<Task>& tasks, const std::vector<Optimizer>& optimizers, size_t work) {
+  // All that can fail comes first, for every table, so that a step is applied whole or not at all.
+  std::vector<Table::Claim*> claims;
+  for (Task& task : tasks) {
+    claims.push_back(&task.claim);
+    if (claims.size() < task.table().scratch.size()) continue;
+    const Rule& rule = optimizers[task.job->optimizer].rule;
+    task.table().use_algorithm(int32_t(rule.algorithm), rule.initial_accumulator);
+    task.table().reserve(claims);
+    claims.clear();
+  }
+  for (Task& task : tasks) {
+    task.table().allocate(task.gradients().keys(), task.claim);
+    if (task.part != 0) continue;
+    task.table().begin_change();
+    task.table().count_step();
+    task.table().pending.clear();
+  }
+  parallel_for(tasks.size(), work, [&](size_t t) {
+    Task& task = tasks[t];
+    Table& table = task.table();
+    const Optimizer& optimizer = optimizers[task.job->optimizer];
+    const Step step(optimizer.rule, optimizer.rate, clip_factor(optimizer, table), table.settings().slot_step);
+    table.create(task.gradients().keys(), task.claim, /*fill=*/true);
+    vectorized([&] { apply_part(task, step); });
+  });
+}
+
+}  // namespace
+
+bool update(std::vector<TableGradients> batch, std::vector<Optimizer>& optimizers, bool apply) {
+  const auto locks = lock_tables(batch);
+  std::vector<Gradients> redeemed;
+  for (TableGradients& job : batch) {
+    std::vector<GradientSource> earlier;
+    for (const GradientPart& part : job.table->pending) earlier.push_back(part.as_source(1));
+    job.sources.insert(job.sources.begin(), earlier.begin(), earlier.end());
+    if (job.tickets) redeem(job, redeemed);
+  }
+  size_t work;
+  std::vector<Task> tasks = merge(batch, work, /*claim=*/apply);
+
+  for (const TableGradients& job : batch) optimizers[job.optimizer].squares += float(squares(job.table->scratch));
+  for (const Optimizer& optimizer : optimizers)
+    if (!std::isfinite(optimizer.squares + optimizer.other_squares + optimizer.rate)) return false;
+
+  if (apply)
+    apply_all(tasks, optimizers, work);
+  else
+    for (const TableGradients& job : batch) std::swap(job.table->pending, job.table->scratch);
+  return true;
+}
+
+std::vector<int> stage(const std::vector<TableGradients>& batch) {
+  const auto locks = lock_tables(batch);
+  size_t work;
+  merge(batch, work, /*claim=*/false);
+  std::vector<int> tickets;
+  for (const TableGradients& job : batch) {
+    Table& table = *job.table;
+    tickets.push_back(std::exchange(table.next_ticket, (table.next_ticket + 1) % kTickets));
+    table.staged[tickets.back()] = std::exchange(table.scratch, {});
+  }
+  return tickets;
+}
+
+}  // namespace martlet
