@@ -102,6 +102,7 @@ class Saveable(KerasSaveable):
 
 def track(parent: Any, name: str, child: Any) -> None:
     """Let `tf.train.Checkpoint` reach `child` from `parent`, and finish any restore waiting for it."""
+    parent._maybe_initialize_trackable()
     if parent._lookup_dependency(name) is not child:
         with tf.init_scope():
             parent._track_trackable(child, name, overwrite=True)
