@@ -1,13 +1,16 @@
 """An ordered collection of columns."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, overload
+from typing import Any, ClassVar, overload
 
 import pandas as pd
 
 from martlet.models.schema.column import ColumnSchema, as_column
 from martlet.models.schema.display import describe, html_table, text_table
+from martlet.models.schema.inference import Roles, Rows, infer_columns
 from martlet.models.schema.tags import as_tags
+
+Names = str | Iterable[str] | None
 
 
 class Schema:
@@ -20,6 +23,9 @@ class Schema:
     ['user']
     """
 
+    # Turns a user's data into rows. The data package, which builds on this one, supplies it.
+    _open_data: ClassVar[Callable[[Any], Rows]]
+
     def __init__(self, column_schemas: Iterable[Any] | Mapping[str, Any] | None = None) -> None:
         if isinstance(column_schemas, Mapping):
             column_schemas = column_schemas.values()
@@ -27,6 +33,42 @@ class Schema:
         for column in map(as_column, column_schemas or ()):
             if self.column_schemas.setdefault(column.name, column) != column:
                 raise ValueError(f"The schema has two different columns named {column.name!r}.")
+
+    @classmethod
+    def infer(
+        cls,
+        data: Any,
+        *,
+        user_id: str | None = None,
+        item_id: str | None = None,
+        targets: Names = None,
+        user: Names = None,
+        item: Names = None,
+        categorical: Names = None,
+        continuous: Names = None,
+        ignore: Names = None,
+    ) -> "Schema":
+        """Work out a schema from training data, in one pass and bounded memory. Print it to see the guesses.
+
+        It learns which columns are categories and which are numbers, how to scale the numbers, and which
+        columns have one value for each user or item. A column that gives a target away is refused, unless
+        it is listed in one of the arguments.
+
+        Args:
+            data: Anything that `Dataset` takes.
+            user_id, item_id: The columns of ids.
+            targets: The labels. Two values make a binary target, text makes classes, other numbers a
+                regression. List a target in `categorical` or `continuous` to say otherwise.
+            user, item: Features that belong to that tower although they vary for one id.
+            categorical, continuous: Overrule the guess, which for integers goes by name and variety.
+            ignore: Columns to leave out.
+
+        >>> rows = {"user": [1, 1, 2], "film": ["a", "b", "a"], "age": [30, 30, 41], "liked": [1, 0, 0]}
+        >>> Schema.infer(rows, user_id="user", item_id="film", targets=["liked"])["age"].tags
+        {continuous, user}
+        """
+        listed = user_id, item_id, targets, user, item, categorical, continuous, ignore
+        return cls(infer_columns(Schema._open_data(data), Roles(*map(as_names, listed))))
 
     @property
     def column_names(self) -> list[str]:
@@ -57,11 +99,11 @@ class Schema:
 
     def select_by_name(self, names: str | Iterable[str]) -> "Schema":
         """Return the named columns in the order given. As in Merlin, unknown names are skipped."""
-        return Schema(self[name] for name in _as_list(names) if name in self)
+        return Schema(self[name] for name in as_names(names) if name in self)
 
     def excluding_by_name(self, names: str | Iterable[str]) -> "Schema":
         """Return all but the named columns."""
-        unwanted = set(_as_list(names))
+        unwanted = set(as_names(names))
         return Schema(column for column in self if column.name not in unwanted)
 
     remove_by_tag = excluding_by_tag
@@ -159,5 +201,8 @@ def as_schema(schema: Any) -> Schema:
     raise TypeError(f"Expected a Schema, not {type(schema).__name__}. `Schema.infer(data, ...)` makes one.")
 
 
-def _as_list(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+def as_names(names: Names) -> list[str]:
+    """Return no, one or several column names as a list."""
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) else [getattr(name, "name", name) for name in names]
