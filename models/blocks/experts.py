@@ -1,7 +1,7 @@
 """Mixtures of experts, for models with several targets."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -60,7 +60,13 @@ class CGCBlock(Block):
         enable_gate_weights_metrics: Log each gate's mean weights.
     """
 
-    saved_attributes = ("tasks", "num_task_experts", "task_experts", "shared_experts", "gates")
+    saved_attributes: ClassVar[tuple[str, ...]] = (
+        "tasks",
+        "num_task_experts",
+        "task_experts",
+        "shared_experts",
+        "gates",
+    )
 
     def __init__(
         self,

@@ -1,6 +1,6 @@
 """Factorization machines."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -41,7 +41,7 @@ class FMBlock(Block):
         factors_dim: The width of the factors. The default is 16.
     """
 
-    saved_attributes = ("schema", "dim", "factors", "linear", "wide_logit_block")
+    saved_attributes: ClassVar[tuple[str, ...]] = ("schema", "dim", "factors", "linear", "wide_logit_block")
 
     def __init__(
         self,

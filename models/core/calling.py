@@ -53,6 +53,7 @@ def call_layer(layer: keras.Layer, inputs: Any, training: bool | None = None) ->
         if _works_on_rows(layer):
             return map_rows(lambda rows: layer(rows, training=training), inputs)
         if type(layer).__module__.startswith("keras.") and "mask" in inspect.signature(layer.call).parameters:
+            layer.supports_masking = True  # Keras's RNNs honour a mask, yet warn that they lose it.
             return layer(inputs.to_tensor(), mask=tf.sequence_mask(inputs.row_lengths()), training=training)
     return layer(inputs, training=training)
 

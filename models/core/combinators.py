@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 import tensorflow as tf
@@ -29,7 +29,7 @@ class SequentialBlock(Block):
         block_name: The block's name, as `name`.
     """
 
-    saved_attributes = ("layers",)
+    saved_attributes: ClassVar[tuple[str, ...]] = ("layers",)
 
     def __init__(
         self,
@@ -83,7 +83,14 @@ class ParallelBlock(Block):
         schema: Where filters inside look their tags up.
     """
 
-    saved_attributes = ("pre", "branch_names", "branches", "post", "aggregation", "schema")
+    saved_attributes: ClassVar[tuple[str, ...]] = (
+        "pre",
+        "branch_names",
+        "branches",
+        "post",
+        "aggregation",
+        "schema",
+    )
 
     def __init__(
         self,

@@ -91,7 +91,7 @@ def copy_layer(layer: keras.Layer, name: str | None = None) -> Any:
             if hasattr(function, "__name__") and not _is_library(function):
                 known[function.__name__] = function
     duplicate = keras.saving.deserialize_keras_object(config, custom_objects=known, safe_mode=False)
-    for old, new in zip(_tables(originals), _tables(flatten_layers(duplicate)), strict=True):
+    for old, new in zip(de.embedding_layers(layer), de.embedding_layers(duplicate), strict=True):
         if not old.trainable and len(old.table):
             keys = old.table.keys()
             new.table.assign(keys, old.table.lookup(keys))
@@ -111,10 +111,6 @@ def snake_case(name: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=.)(?=[A-Z][a-z])", "_", name).lower()
 
 
-def _tables(layers: list[keras.Layer]) -> list[Any]:
-    return [layer for layer in layers if isinstance(layer, de.DynamicEmbedding)]
-
-
 def _is_library(value: Any) -> bool:
     return str(value.__module__).startswith(("keras.", "martlet."))
 
@@ -123,5 +119,7 @@ def _unbuilt(config: Any) -> Any:
     if isinstance(config, list):
         return [_unbuilt(item) for item in config]
     if isinstance(config, dict):
-        return {key: _unbuilt(item) for key, item in config.items() if key != "build_config"}
+        # A table's config holds the seed that it drew, which would give the copy the same rows.
+        dropped = ("build_config", "seed") if "table_name" in config else ("build_config",)
+        return {key: _unbuilt(item) for key, item in config.items() if key not in dropped}
     return config

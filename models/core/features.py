@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-VALUES, OFFSETS, MISSING = "__values", "__offsets", "__missing"
+from martlet.models.data.batch import OFFSETS, VALUES
 
 
 def prepare_features(features: Mapping[str, Any]) -> dict[str, Any]:

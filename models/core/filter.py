@@ -6,7 +6,8 @@ from typing import Any
 
 from martlet.models.core.block import Block
 from martlet.models.core.config import register
-from martlet.models.core.features import MISSING, as_features
+from martlet.models.core.features import as_features
+from martlet.models.data.batch import MISSING
 from martlet.models.schema import Schema, Tags, as_schema, as_tag
 
 

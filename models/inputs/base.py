@@ -1,7 +1,7 @@
 """What the blocks that read columns share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
@@ -24,7 +24,7 @@ class ColumnBlock(Block):
         input_schema: The columns that it reads, in the order of their names.
     """
 
-    saved_attributes = ("schema", "input_schema", "pre", "post", "aggregation")
+    saved_attributes: ClassVar[tuple[str, ...]] = ("schema", "input_schema", "pre", "post", "aggregation")
 
     def __init__(
         self,

@@ -4,20 +4,26 @@ import hashlib
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
 import martlet.embeddings as de
 from martlet.models.core.config import register
-from martlet.models.core.features import MISSING, concat, map_rows, read_column
+from martlet.models.core.features import concat, map_rows, read_column
+from martlet.models.data.batch import MISSING
 from martlet.models.inputs.base import ColumnBlock, feature_columns
 from martlet.models.inputs.encoding import check_output_mode, distinct_in_rows
 from martlet.models.inputs.table import EmbeddingTable, Read, embed
 from martlet.models.schema import ColumnSchema, Schema, Tags, as_schema
 
-_TABLE_KEYWORDS = (*de.TABLE_OPTIONS, "embeddings_regularizer", "l2_batch_regularization_factor")
+_TABLE_KEYWORDS = (
+    *de.TABLE_OPTIONS,
+    "embeddings_initializer",
+    "embeddings_regularizer",
+    "l2_batch_regularization_factor",
+)
 
 
 class Crosses(ColumnBlock):
@@ -26,7 +32,7 @@ class Crosses(ColumnBlock):
     A combination's key is a 64-bit hash. A cross with a list column sums over all pairings.
     """
 
-    saved_attributes = ("crosses", "output_mode", "weights_table")
+    saved_attributes: ClassVar[tuple[str, ...]] = ("crosses", "output_mode", "weights_table")
 
     def __init__(
         self,
@@ -54,7 +60,10 @@ class Crosses(ColumnBlock):
         )
         self.output_mode = check_output_mode(output_mode)
         self.weights_table = EmbeddingTable(
-            1, embeddings_initializer="zeros", table_name=f"wide/{table_name}", key_dtype="int64", **options
+            1,
+            table_name=f"wide/{table_name}",
+            key_dtype="int64",
+            **{"embeddings_initializer": "zeros", **options},
         )
 
     def output_names(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 
@@ -49,7 +49,7 @@ class Embeddings(ColumnBlock):
     >>> Embeddings(schema, dim={"userId": 32}, sequence_combiner="sum", aggregation="concat")
     """
 
-    saved_attributes = ("tables", "table_positions", "combiners")
+    saved_attributes: ClassVar[tuple[str, ...]] = ("tables", "table_positions", "combiners")
 
     def __init__(
         self,

@@ -8,10 +8,12 @@ import pandas as pd
 import tensorflow as tf
 
 import martlet.embeddings as de
+from martlet.embeddings.features import as_ids
 from martlet.models.core import call_layer, current_batch, decode_config, encode_config
 from martlet.models.core.config import layer_name, register
-from martlet.models.core.features import MISSING, concat, prepare_features, read_column
+from martlet.models.core.features import concat, prepare_features, read_column
 from martlet.models.data import Dataset
+from martlet.models.data.batch import MISSING
 from martlet.models.inputs.base import check_combiner
 from martlet.models.inputs.pretrained import TensorInitializer, as_pretrained
 from martlet.models.schema import ColumnSchema, Schema, Tags, as_column
@@ -121,18 +123,24 @@ class EmbeddingTable(de.DynamicEmbedding):
         frame = self.to_df().rename(columns=str).rename_axis(self.col_schema.name if self.schema else "key")
         return Dataset(frame.reset_index())
 
-    def call(self, inputs: Any, training: bool | None = None) -> Any:
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         if isinstance(inputs, Mapping):
-            features = prepare_features(inputs)
+            features = prepare_features({name: as_ids(ids) for name, ids in inputs.items()})
             columns = [column for column in self.schema if column.name in features] or list(self.schema)
             reads = [Read.of(self, column, features, self.sequence_combiner) for column in columns]
             return dict(
                 zip((column.name for column in columns), embed(reads, training, own_call=True), strict=True)
             )
-        combiner = self.sequence_combiner if inputs.shape.rank != 1 else None
-        return embed([Read(self, inputs, combiner)], training, own_call=True)[0]
+        ids = as_ids(inputs)
+        combiner = self.sequence_combiner if ids.shape.rank != 1 else None
+        return embed([Read(self, ids, combiner, mask=mask)], training, own_call=True)[0]
 
-    def compute_output_spec(self, inputs: Any, **kwargs: Any) -> Any:
+    def compute_mask(self, inputs: Any, previous_mask: Any = None) -> Any:
+        """Mask the padding of a tensor of ids that is not pooled."""
+        unmasked = isinstance(inputs, Mapping) or self.sequence_combiner is not None
+        return None if unmasked else super().compute_mask(inputs, previous_mask)
+
+    def compute_output_spec(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         """Return the shapes of a call's results."""
         if isinstance(inputs, Mapping):
             return {
@@ -140,8 +148,8 @@ class EmbeddingTable(de.DynamicEmbedding):
                 for name in self.schema.column_names
                 if name in inputs
             }
-        pooled = self.sequence_combiner is not None and len(inputs.shape) > 1
-        return keras.KerasTensor((*(inputs.shape[:-1] if pooled else inputs.shape), self.table.dim))
+        rows = super().compute_output_spec(inputs)
+        return self.sequence_combiner.compute_output_spec(rows) if callable(self.sequence_combiner) else rows
 
     def get_config(self) -> dict[str, Any]:
         """Return the table's design, without its rows."""
@@ -164,6 +172,7 @@ class Read(NamedTuple):
     combiner: Any = None
     missing: Any = None
     name: str | None = None
+    mask: Any = None
 
     @classmethod
     def of(
@@ -186,6 +195,7 @@ def embed(reads: Sequence[Read], training: bool | None, joined: bool = False, ow
             combiner=read.combiner if isinstance(read.combiner, str) else None,
             missing=read.missing,
             name=read.name,
+            mask=read.mask,
         )
         for read in reads
     ]
@@ -223,7 +233,7 @@ def _penalize_outputs(table: EmbeddingTable, rows: Any, own_call: bool) -> None:
 def _penalize_rows(reads: Sequence[Read], training: bool | None) -> None:
     """Penalize each distinct row once, so that it gets the gradient of a penalty on the whole table."""
     ids_by_table: dict[int, tuple[EmbeddingTable, list[tf.Tensor]]] = {}
-    for table, ids, _, missing, _ in reads:
+    for table, ids, _, missing, *_ in reads:
         if table.embeddings_regularizer is not None and table.trainable:
             keys = tf.reshape(_flat(ids), [-1])
             keys = keys if missing is None else tf.boolean_mask(keys, ~missing)

@@ -92,8 +92,8 @@ def as_matrix(lists: Any, width: int, name: str) -> tf.Tensor:
     return tf.ensure_shape(matrix, [None, width])
 
 
-def _width(column: Any) -> int | None:
-    return column.value_count.max if column.value_count else None
+def _width(column: Any) -> int:
+    return (column.value_count and column.value_count.max) or 0
 
 
 def _finite(values: tf.Tensor) -> tf.Tensor:

@@ -28,7 +28,7 @@ class ModelOutput(Block):
         logits_temperature: Divides the logits in training and evaluation.
     """
 
-    saved_attributes = ("full_name", "column", "pre", "post", "logits_temperature")
+    saved_attributes: ClassVar[tuple[str, ...]] = ("full_name", "column", "pre", "post", "logits_temperature")
     target_tags: ClassVar[tuple[Tags, ...]] = ()
 
     def __init__(

@@ -1,5 +1,6 @@
 """Heads that predict one number a row."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -126,7 +127,12 @@ class RegressionOutput(ScalarOutput):
         """Return values in the target's units."""
         values = self.logits(inputs, temperature, training)
         scaling = self.column.properties.get("scaling") if self.column else None
-        return values * scaling["std"] + scaling["mean"] if scaling and not scaling["log"] else values
+        if not scaling:
+            return values
+        center, spread = scaling["mean"], scaling["std"]
+        if scaling["log"]:  # the same point and slope, back in the target's units
+            center, spread = math.copysign(math.expm1(abs(center)), center), math.exp(abs(center)) * spread
+        return values * spread + center
 
     def check_target(self, column: ColumnSchema) -> None:
         """Refuse classes, whose labels arrive as positions rather than values."""

@@ -37,7 +37,11 @@ def NCFModel(
     ids = _id_column(features, Tags.USER_ID) + _id_column(features, Tags.ITEM_ID)
 
     def embeddings(side: str, aggregation: str) -> Embeddings:
-        options = {"table_prefix": f"{side}/", "block_name": f"{side}_embeddings", "aggregation": aggregation}
+        options: dict[str, Any] = {
+            "table_prefix": f"{side}/",
+            "block_name": f"{side}_embeddings",
+            "aggregation": aggregation,
+        }
         return Embeddings(ids, embedding_dim, l2_batch_regularization_factor=embeddings_l2_reg, **options)
 
     mlp = embeddings("mlp", "concat").connect(MLPBlock([64, 32]) if mlp_block is None else mlp_block)
