@@ -1,6 +1,7 @@
 """Configs that hold schemas and layers, in which a layer used twice stays one layer."""
 
 import enum
+import inspect
 import re
 import threading
 import zlib
@@ -85,10 +86,12 @@ def copy_layer(layer: keras.Layer, name: str | None = None) -> Any:
     if name is None:
         del config["config"]["name"]
     # The user's own classes and functions need no registration, as they are at hand.
-    known = {type(part).__name__: type(part) for part in originals if not _is_library(type(part))}
+    known: dict[str, Any] = {
+        type(part).__name__: type(part) for part in originals if not _is_library(type(part))
+    }
     for part in originals:
         for function in (getattr(part, "activation", None), getattr(part, "function", None)):
-            if hasattr(function, "__name__") and not _is_library(function):
+            if inspect.isfunction(function) and not _is_library(function):
                 known[function.__name__] = function
     duplicate = keras.saving.deserialize_keras_object(config, custom_objects=known, safe_mode=False)
     for old, new in zip(de.embedding_layers(layer), de.embedding_layers(duplicate), strict=True):

@@ -49,6 +49,7 @@ def map_rows(function: Callable[[Any], Any], inputs: Any) -> Any:
 
 def sorted_values(inputs: Any) -> list[Any]:
     """Return a dict's values in the order of its keys, a list's in their own, as floats of one type."""
+    named: list[tuple[Any, Any]]
     if isinstance(inputs, Mapping):
         features = prepare_features(inputs)
         named = [(name, features[name]) for name in sorted(features)]

@@ -64,7 +64,7 @@ def trace_chain(layers: Iterable[keras.Layer], available: set[str]) -> tuple[set
 
 def _declared(layer: keras.Layer) -> Schema:
     """Return the columns that the readers inside a layer name. Containers only pass columns along."""
-    columns = {}
+    columns: dict[str, Any] = {}
     for part in walk(layer):
         if not hasattr(part, "trace_columns") and getattr(part, "input_schema", None) is not None:
             columns |= as_schema(part.input_schema).column_schemas

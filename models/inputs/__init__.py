@@ -11,6 +11,7 @@ from martlet.models.inputs.continuous import (
 from martlet.models.inputs.crosses import HashedCross, HashedCrossAll
 from martlet.models.inputs.embeddings import Embeddings, infer_embedding_dim, split_embeddings_on_size
 from martlet.models.inputs.encoding import CategoryEncoding
+from martlet.models.inputs.operator import EmbeddingOperator
 from martlet.models.inputs.options import EmbeddingFeatures, EmbeddingOptions
 from martlet.models.inputs.pretrained import TensorInitializer
 from martlet.models.inputs.table import EmbeddingTable
@@ -24,6 +25,7 @@ __all__ = [
     "ContinuousFeatures",
     "ContinuousProjection",
     "EmbeddingFeatures",
+    "EmbeddingOperator",
     "EmbeddingOptions",
     "EmbeddingTable",
     "Embeddings",
