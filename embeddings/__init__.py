@@ -3,6 +3,8 @@
 from martlet.embeddings.features import Feature, lookup
 from martlet.embeddings.interaction import dot_interaction
 from martlet.embeddings.layer import TABLE_OPTIONS, DynamicEmbedding, embedding_layers
+from martlet.embeddings.state.export import export
+from martlet.embeddings.state.loading import load_weights, warm_start
 from martlet.embeddings.table import Table
 
 __all__ = [
@@ -12,5 +14,8 @@ __all__ = [
     "Table",
     "dot_interaction",
     "embedding_layers",
+    "export",
+    "load_weights",
     "lookup",
+    "warm_start",
 ]

@@ -37,10 +37,7 @@ class Anchor(keras.Variable):
         rate = internals.learning_rate_source(self.optimizer)
         scheduled = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
         rate = rate(ops.step(self.table)) if scheduled else self.optimizer.learning_rate
-        rule = rule_for(self.optimizer)
-        if not internals.decays(self.optimizer, self):
-            rule = rule._replace(weight_decay=0)
-        return ops.Optimizer(rule, rate)
+        return ops.Optimizer(rule_for(self.optimizer), rate)
 
     def assign(self, value: Any) -> Any:
         optimizers = internals.callers(keras.Optimizer, "apply")
@@ -52,7 +49,8 @@ class Anchor(keras.Variable):
             return value
         self._check(optimizers)
         tickets = tf.convert_to_tensor(value)
-        finite, _ = ops.update([], [], {self.table: tickets}, [self.own_optimizer()], {self.table: 0})
+        target = ops.Target(0, self.optimizer is None or internals.decays(self.optimizer, self))
+        finite, _ = ops.update([], [], {self.table: tickets}, [self.own_optimizer()], {self.table: target})
         report = f"Table {self.table.name!r} skipped a step whose gradient was not finite."
 
         def warn() -> None:

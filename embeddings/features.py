@@ -26,7 +26,8 @@ class Feature:
 
     `combiner` pools the last axis of lists. Where `missing` is true the missing id's row is read,
     and where `mask` is false there is padding. Ids that are not `counted`, such as sampled
-    negatives, train without changing their key's count or recency. Errors start with `name`.
+    negatives, train without changing their key's count or recency. Errors start with `name`,
+    and `evaluate` reports unknown keys under it.
     """
 
     layer: "DynamicEmbedding"
@@ -157,7 +158,7 @@ def _values(flags: Any) -> Any:
 def _bags(feature: Feature, training: bool) -> ops.Bags:
     layer = feature.layer
     name = feature.name or layer.table.name or layer.name
-    ids = as_ids(feature.ids)
+    ids = as_tensor(feature.ids)
     if not (internals.in_symbolic_scope() and ids.dtype.is_floating):  # Keras's stand-in for any input.
         check_id_dtype(ids.dtype, name)
         ids = ids if ids.dtype in (tf.string, tf.uint64) else tf.cast(ids, tf.int64)
@@ -186,10 +187,11 @@ def _bags(feature: Feature, training: bool) -> ops.Bags:
         fresh_rows=training and learns,
         learns=learns,
         counted=feature.counted,
+        reported=feature.name is not None,
     )
 
 
-def as_ids(ids: Any) -> Any:
+def as_tensor(ids: Any) -> Any:
     if tf.is_tensor(ids) or isinstance(ids, tf.RaggedTensor):
         return ids
     array = key_array(ids)

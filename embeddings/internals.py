@@ -10,11 +10,10 @@ import tensorflow as tf
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.saving import saving_lib
 from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.saving.serialization_lib import ObjectSharingScope
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.saved_model.save_context import in_save_context
 
-__all__ = ["ObjectSharingScope", "could_possibly_record", "in_save_context", "in_symbolic_scope"]
+__all__ = ["could_possibly_record", "in_save_context", "in_symbolic_scope"]
 
 if keras.backend.backend() != "tensorflow":
     raise ImportError(
@@ -29,6 +28,26 @@ def flatten_layers(layer: keras.Layer) -> list[keras.Layer]:
 
 def child_layers(layer: keras.Layer) -> list[keras.Layer]:
     return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:
+    return list(layer._seed_generators)
+
+
+def lookup_resources(model: keras.Layer) -> list[Any]:
+    """The hash tables of Keras's own `StringLookup` and the like, which an export must hold."""
+    found = (value for layer in flatten_layers(model) for value in vars(layer).values())
+    return [value for value in found if isinstance(value, tf.saved_model.experimental.TrackableResource)]
+
+
+def take_initial_epoch(model: keras.Model) -> int | None:
+    """The epoch at which `BackupAndRestore` wants this fit to start. It does not carry over to the next."""
+    epoch, model._initial_epoch = model._initial_epoch, None
+    return epoch
+
+
+def own_metrics(layer: keras.Layer) -> list[keras.Metric]:
+    return list(layer._metrics)
 
 
 def accept_raw_inputs(layer: keras.Layer) -> None:
@@ -93,6 +112,17 @@ def read_keras_archive(file: Any, custom_objects: dict[str, Any]) -> Any:
     return saving_lib._load_model_from_fileobj(file, custom_objects, compile=True, safe_mode=False)
 
 
+def config_json(model: keras.Model) -> str:
+    """The model's class, config and compile config, as a `.keras` file holds them."""
+    return saving_lib._serialize_model_as_json(model)[0]
+
+
+def model_from_json(
+    config: str, custom_objects: dict[str, Any] | None, compile: bool, safe_mode: bool
+) -> Any:
+    return saving_lib._model_from_config(config, custom_objects, compile, safe_mode)
+
+
 class Saveable(KerasSaveable):
     """Not a layer, yet Keras calls its `save_own_variables` and `load_own_variables`."""
 
@@ -142,3 +172,15 @@ class ExportAware(keras.Layer):
             return children
         kept = {name: child for name, child in children.items() if not isinstance(child, Checkpointed)}
         return kept | self.exported_children()
+
+
+class CheckpointAware(keras.Layer):
+    """A layer that is told before a `tf.train.Checkpoint` walks it, to save or to restore."""
+
+    def before_checkpoint(self) -> None:
+        raise NotImplementedError
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        if save_type != "savedmodel":
+            self.before_checkpoint()
+        return super()._trackable_children(save_type, **kwargs)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from martlet.embeddings import internals
 from martlet.embeddings.anchor import Anchor
-from martlet.embeddings.features import Feature, as_ids, check_combiner, check_id_dtype, lookup
+from martlet.embeddings.features import Feature, as_tensor, check_combiner, check_id_dtype, lookup
 from martlet.embeddings.optimizers import own_optimizer
 from martlet.embeddings.serving import serving_table
 from martlet.embeddings.state import doors
@@ -92,7 +92,7 @@ class DynamicEmbedding(internals.ExportAware):
             return None if self.combiner else previous_mask
         if isinstance(ids, keras.KerasTensor):
             return keras.KerasTensor(ids.shape, "bool")
-        ids = as_ids(ids)
+        ids = as_tensor(ids)
         if not isinstance(ids, tf.Tensor) or ids.dtype.is_floating:
             return previous_mask
         mask = tf.logical_not(self.is_padding(ids))
@@ -140,18 +140,14 @@ class DynamicEmbedding(internals.ExportAware):
         return super().variables
 
     def save_own_variables(self, store: Any) -> None:
-        doors.write_store(store, doors.table_frames(self.table))
+        doors.write_store(store, doors.TABLE_FRAMES, doors.table_frames(self.table))
 
     def load_own_variables(self, store: Any) -> None:
-        doors.load_table(self.table, doors.read_store(store))
+        doors.load_table(self.table, doors.read_store(store, doors.TABLE_FRAMES))
         for model in internals.callers(keras.Model, "_load_state")[-1:]:
             doors.expose_to_checkpoints(model)
             # Keras would skip the state of an optimizer that has not taken a step yet.
-            if (
-                getattr(model, "optimizer", None)
-                and not model.optimizer.built
-                and store.has_path("optimizer/vars/2")
-            ):
+            if getattr(model, "optimizer", None) and not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
 
     def exported_children(self) -> dict[str, Any]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from martlet.embeddings import internals, native
+from martlet.embeddings import internals, native, unknown
 from martlet.embeddings.optimizers import Rule
 from martlet.embeddings.table import Table
 
@@ -26,6 +26,7 @@ class Bags:
     fresh_rows: bool = False  # new keys read their initial rows, and not the default row
     learns: bool = False
     counted: bool = True
+    reported: bool = False  # its unknown keys are counted under its name
 
     @property
     def check_sign(self) -> bool:
@@ -42,6 +43,11 @@ class Optimizer:
     rule: Rule
     rate: Any
     other_squares: Any = 0.0
+
+
+class Target(NamedTuple):
+    optimizer: int  # its position among the update's; negative for a frozen table
+    decays: bool = True  # False after `exclude_from_weight_decay`
 
 
 def _features(matrices: Sequence[Matrix], tables: Sequence[Table]) -> dict[str, Any]:
@@ -80,13 +86,14 @@ def tables_of(matrices: Sequence[Matrix]) -> list[Table]:
 
 def lookup(matrices: Sequence[Matrix]) -> list[tf.Tensor]:
     with tf.device("CPU"):
-        outputs = native.ops.martlet_lookup(
+        outputs, counts = native.ops.martlet_lookup(
             **_features(matrices, tables_of(matrices)), matrix_count=len(matrices)
         )
     for output, matrix in zip(outputs, matrices, strict=True):
         first = matrix[0]
         rows = first.ids.shape.num_elements() if first.offsets is None else None
         output.set_shape((rows, sum(bags.table.dim for bags in matrix)))
+    unknown.report([bags.name if bags.reported else "" for matrix in matrices for bags in matrix], counts)
     return list(outputs)
 
 
@@ -104,16 +111,16 @@ def update(
     gradients: Sequence[tf.Tensor],
     tickets: dict[Table, tf.Tensor],
     optimizers: Sequence[Optimizer],
-    optimizer_of: dict[Table, int],
+    targets: dict[Table, Target],
     scale: Any = 1.0,
     apply_now: Any = True,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Update the tables in `optimizer_of`, or without `apply_now` only add to their pending gradients.
+    """Update the tables in `targets`, or without `apply_now` only add to their pending gradients.
 
     Returns whether all was finite (if not, nothing has changed) and, for each optimizer, the squared
     norm of its tables' gradients. `scale` multiplies `gradients` and the tickets.
     """
-    tables = list(dict.fromkeys([*optimizer_of, *tables_of(matrices)]))  # A frozen one may share a matrix.
+    tables = list(dict.fromkeys([*targets, *tables_of(matrices)]))  # A frozen one may share a matrix.
     with tf.device("CPU"):
         finite, squares = native.ops.martlet_update(
             **_features(matrices, tables),
@@ -124,9 +131,7 @@ def update(
             other_squares=[optimizer.other_squares for optimizer in optimizers],
             apply_now=apply_now,
             rules=[float(value) for optimizer in optimizers for value in optimizer.rule],
-            targets=[
-                field for table in tables for field in (optimizer_of.get(table, -1), int(table in tickets))
-            ],
+            targets=[int(n) for table in tables for n in (*targets.get(table, Target(-1)), table in tickets)],
         )
     finite.set_shape(())
     squares.set_shape((len(optimizers),))

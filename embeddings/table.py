@@ -154,6 +154,14 @@ class Table:
         columns.rows = rows
         self.put(columns)
 
+    def merge(self, other: "Table") -> None:
+        """Take the rows of another table of this width and key type, as `assign` would."""
+        if other.key_dtype:
+            self.use_key_dtype(other.key_dtype)
+            with contextlib.closing(other.snapshot()) as snapshot:
+                for chunk in snapshot.records():
+                    self.put(Columns(chunk.keys, rows=chunk.rows, marks=chunk.marks, text=chunk.text))
+
     def remove(self, keys: Any) -> None:
         """Forget these keys, with their slots and counts. Unknown ones are passed over."""
         columns = self._columns(key_array(keys))

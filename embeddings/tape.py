@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -14,24 +14,13 @@ from martlet.embeddings.table import Table
 _active = threading.local()
 
 
-class TableGradients:
-    """What one backward pass gave the tables. `anchors` are those of the tables that it reached."""
+class TableGradients(NamedTuple):
+    """What one backward pass gave the tables, as `ops.update` takes it."""
 
-    def __init__(
-        self,
-        matrices: list[ops.Matrix],
-        gradients: list[tf.Tensor],
-        tickets: dict[Table, tf.Tensor],
-        anchors: list[Anchor],
-    ):
-        self.matrices, self.gradients, self.tickets, self.anchors = matrices, gradients, tickets, anchors
-
-    def apply(
-        self, optimizers: Sequence[ops.Optimizer], optimizer_of: dict[Table, int], scale: Any, apply_now: Any
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        return ops.update(
-            self.matrices, self.gradients, self.tickets, optimizers, optimizer_of, scale, apply_now
-        )
+    matrices: list[ops.Matrix]
+    gradients: list[tf.Tensor]
+    tickets: dict[Table, tf.Tensor]
+    anchors: list[Anchor]  # of the tables that it reached
 
 
 class TableTape(tf.GradientTape):

@@ -1,7 +1,6 @@
 """What Keras and TensorFlow find in place of a table, on each way that they reach a layer's state."""
 
 import io
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,6 +12,8 @@ from martlet.embeddings import internals
 from martlet.embeddings.state.frames import opened, read_frames, sealed, write_frames
 from martlet.embeddings.state.table_format import read_table, table_payloads
 from martlet.embeddings.table import Table
+
+TABLE_FRAMES = "table_frame_"
 
 
 def table_frames(table: Table) -> Iterator[np.ndarray]:
@@ -26,16 +27,16 @@ def load_table(table: Table, payloads: Iterator[np.ndarray]) -> None:
         raise ValueError(f"Cannot load the saved table: {error}.") from None
 
 
-def write_store(store: Any, frames: Iterable[np.ndarray]) -> None:
+def write_store(store: Any, prefix: str, frames: Iterable[np.ndarray]) -> None:
     for number, frame in enumerate(frames):
-        store[f"frame_{number}"] = frame
+        store[f"{prefix}{number}"] = frame
 
 
-def read_store(store: Any) -> Iterator[np.ndarray]:
-    if "frame_0" not in store:
+def read_store(store: Any, prefix: str) -> Iterator[np.ndarray]:
+    count = sum(name.startswith(prefix) for name in list(store.keys()))
+    if not count:
         raise ValueError("The file has nothing saved in this place: it comes from a model with other layers.")
-    names = itertools.takewhile(store.__contains__, (f"frame_{number}" for number in itertools.count()))
-    return opened(store[name] for name in names)
+    return opened(np.asarray(store[f"{prefix}{number}"]) for number in range(count))
 
 
 class _AnyShape(tuple):
@@ -100,5 +101,6 @@ def expose_to_checkpoints(model: keras.Layer) -> None:
     """`tf.train.Checkpoint` misses layers in lists and dicts, and the state of dropout. Show it those."""
     for number, layer in enumerate(internals.flatten_layers(model)[1:]):
         internals.track(model, f"martlet_layer_{number}", layer)
-        if generator := getattr(layer, "seed_generator", None):
-            internals.track(layer, "martlet_seed", generator.state)
+    for layer in internals.flatten_layers(model):
+        for number, generator in enumerate(internals.seed_generators(layer)):
+            internals.track(layer, f"martlet_seed_{number}", generator.state)

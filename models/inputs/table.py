@@ -8,7 +8,7 @@ import pandas as pd
 import tensorflow as tf
 
 import martlet.embeddings as de
-from martlet.embeddings.features import as_ids
+from martlet.embeddings.features import as_tensor
 from martlet.models.core import call_layer, current_batch, decode_config, encode_config
 from martlet.models.core.config import layer_name, register
 from martlet.models.core.features import concat, prepare_features, read_column
@@ -125,13 +125,13 @@ class EmbeddingTable(de.DynamicEmbedding):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         if isinstance(inputs, Mapping):
-            features = prepare_features({name: as_ids(ids) for name, ids in inputs.items()})
+            features = prepare_features({name: as_tensor(ids) for name, ids in inputs.items()})
             columns = [column for column in self.schema if column.name in features] or list(self.schema)
             reads = [Read.of(self, column, features, self.sequence_combiner) for column in columns]
             return dict(
                 zip((column.name for column in columns), embed(reads, training, own_call=True), strict=True)
             )
-        ids = as_ids(inputs)
+        ids = as_tensor(inputs)
         combiner = self.sequence_combiner if ids.shape.rank != 1 else None
         return embed([Read(self, ids, combiner, mask=mask)], training, own_call=True)[0]
 

@@ -19,7 +19,8 @@ struct LookupOp {
     std::vector<Lookup> lookups;
     for (size_t f = 0; f < layout.specs.size(); ++f)
       lookups.push_back({features.tables[layout.specs[f].table].get(), features.bags[f], layout.specs[f].fresh_rows != 0});
-    lookup(lookups);
+    int64_t* out = call.output<int64_t>(layout.matrix_count, {int64_t(lookups.size()), 2});
+    for (const KeyCounts& counts : lookup(lookups)) *out++ = counts.unknown, *out++ = counts.all;
   }
 };
 
@@ -62,7 +63,7 @@ struct StageOp {
 struct UpdateOp {
   struct Target {
     int64_t optimizer;  // negative for a frozen table
-    int64_t has_tickets;
+    int64_t decays, has_tickets;
   };
 
   FeatureLayout layout;
@@ -99,6 +100,7 @@ struct UpdateOp {
     const Tensor* next = tickets.data();
     for (size_t t = 0; t < targets.size(); ++t) {
       inputs.batch[t].optimizer = int(targets[t].optimizer);
+      inputs.batch[t].decays = targets[t].decays;
       if (!targets[t].has_tickets) continue;
       require(next->size() == kTickets, "tickets have the wrong size");
       inputs.batch[t].tickets = next++->data<float>();
@@ -124,7 +126,7 @@ struct StepOp {
 };
 
 const bool registered[] __attribute__((used)) = {
-    register_op<LookupOp>("MartletLookup", true, {FeatureLayout::signature(), {{}, {"rows: matrix_count * float"}, {}}}),
+    register_op<LookupOp>("MartletLookup", true, {FeatureLayout::signature(), {{}, {"rows: matrix_count * float", "key_counts: int64"}, {}}}),
     register_op<StageOp>("MartletStage", true,
                          {FeatureLayout::signature(), GradientInputs::signature(), {{}, {"tickets: float"}, {}}}),
     register_op<UpdateOp>(

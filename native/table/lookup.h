@@ -13,7 +13,11 @@ struct Lookup {
   bool fresh_rows;  // a new key reads its initial row, and otherwise the default row
 };
 
-void lookup(const std::vector<Lookup>& lookups);
+struct KeyCounts {
+  int64_t unknown, all;  // neither counts padding or missing ids
+};
+
+std::vector<KeyCounts> lookup(const std::vector<Lookup>& lookups);
 
 // Zeros for a key that has no record.
 void read_counters(const Table& table, const Keys& keys, Counters* counters);

@@ -124,7 +124,9 @@ void apply_all(std::vector<Task>& tasks, const std::vector<Optimizer>& optimizer
     Task& task = tasks[t];
     Table& table = task.table();
     const Optimizer& optimizer = optimizers[task.job->optimizer];
-    const Step step(optimizer.rule, optimizer.rate, clip_factor(optimizer, table), table.settings().slot_step);
+    Rule rule = optimizer.rule;
+    if (!task.job->decays) rule.weight_decay = 0;
+    const Step step(rule, optimizer.rate, clip_factor(optimizer, table), table.settings().slot_step);
     table.create(task.gradients().keys(), task.claim, /*fill=*/true);
     vectorized([&] { apply_part(task, step); });
   });

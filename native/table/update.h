@@ -19,6 +19,7 @@ struct TableGradients {
   Table* table;  // each table at most once in a call
   std::vector<GradientSource> sources;
   int optimizer = 0;
+  bool decays = true;
   const float* tickets = nullptr;  // kTickets weights on the table's staged gradients
 };
 

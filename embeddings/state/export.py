@@ -1,0 +1,110 @@
+"""A SavedModel of stock ops that also holds all that training needs, with the rows stored once."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from martlet.embeddings import internals
+from martlet.embeddings.columns import Columns
+from martlet.embeddings.layer import embedding_layers
+from martlet.embeddings.serving import ServingTable, serving_table, with_row_numbers
+from martlet.embeddings.state.atomic import atomic_folder
+from martlet.embeddings.state.frames import DamagedError, read_frames, write_frames
+from martlet.embeddings.state.model_state import ModelState, SavedState, model_variables
+from martlet.embeddings.state.table_format import RowSource
+
+MARKER = "saved_model.pb"
+STATE = "assets.extra/martlet.state"  # Servers ignore this folder.
+_OWN = (MARKER, "fingerprint.pb", "variables", "assets", STATE)
+
+
+def export(
+    model: keras.Model,
+    directory: str | os.PathLike,
+    input_signature: Any = None,
+    include_optimizer: bool = True,
+) -> None:
+    """Export a Keras model with tables as a SavedModel that needs only TensorFlow.
+
+    It has the function `serve` and the signature "serving_default". `de.load_weights` reads it back
+    to train on, unless `include_optimizer` is off.
+
+    Args:
+        input_signature: A list with the `tf.TensorSpec` of the model's inputs, or a list or dict of
+            them. A functional model knows its own.
+    """
+    if input_signature is None:
+        if not getattr(model, "inputs", None):
+            raise ValueError("input_signature is needed to export a subclassed model: [tf.TensorSpec(...)].")
+        inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+        input_signature = [keras.tree.map_structure(_spec_of, inputs)]
+    write_export(
+        model, directory, lambda *inputs: model(*inputs, training=False), input_signature, include_optimizer
+    )
+
+
+def _spec_of(tensor: keras.KerasTensor) -> tf.TypeSpec:
+    if tensor.ragged:
+        return tf.RaggedTensorSpec(tensor.shape, tensor.dtype)
+    return tf.TensorSpec(tensor.shape, tensor.dtype, tensor.name)
+
+
+def write_export(
+    model: keras.Model,
+    directory: str | os.PathLike,
+    serve: Callable[..., Any],
+    input_signature: Any,
+    include_optimizer: bool,
+    notes: Any = None,
+) -> None:
+    tables = [layer.table for layer in embedding_layers(model)]
+    root = tf.Module()
+    with atomic_folder(directory, _OWN) as draft:
+        if include_optimizer:
+            state = ModelState(model, notes)
+            root.tables = [ServingTable(table) for table in tables]
+            chunks = [
+                copy.fill(snapshot) for copy, snapshot in zip(root.tables, state.snapshots, strict=True)
+            ]
+            (draft / STATE).parent.mkdir(parents=True)
+            with open(draft / STATE, "wb") as file:
+                write_frames(file, state.payloads(without_rows=chunks))
+        else:
+            root.tables = [serving_table(table) for table in tables]
+        root.weights = [variable.value for variable in model_variables(model)]
+        layers = [
+            layer for layer in internals.flatten_layers(model) if isinstance(layer, internals.ExportAware)
+        ]
+        root.extras = [list(layer.exported_children().values()) for layer in layers]
+        root.lookups = internals.lookup_resources(model)
+        root.serve = tf.function(serve, input_signature=input_signature, autograph=False)
+        tf.saved_model.save(root, str(draft), signatures={"serving_default": root.serve})
+
+
+@contextlib.contextmanager
+def open_export(directory: str | os.PathLike) -> Iterator[SavedState]:
+    if not Path(directory, STATE).exists():
+        raise ValueError(
+            "it is an export for serving only. Export with include_optimizer=True to train on from it"
+        )
+
+    def rows_of(number: int) -> RowSource:
+        def with_rows(chunks: Iterable[Columns]) -> Iterator[Columns]:
+            variables = tf.train.load_checkpoint(str(Path(directory, "variables", "variables")))
+            rows = variables.get_tensor(f"tables/{number}/rows/.ATTRIBUTES/VARIABLE_VALUE")
+            for chunk, numbers in with_row_numbers(chunks):
+                if numbers.max(initial=0) >= len(rows):
+                    raise DamagedError("its variables do not belong to its training state")
+                chunk.rows = rows[numbers]
+                yield chunk
+
+        return with_rows
+
+    with open(Path(directory, STATE), "rb") as file:
+        yield SavedState(read_frames(file), map(rows_of, itertools.count()))

@@ -1,0 +1,183 @@
+"""Whatever `fit`, `evaluate` and `predict` are given, as blocks of batches."""
+
+import itertools
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from martlet.models.core.features import OFFSETS
+from martlet.models.data import Dataset, Loader, as_dataset
+from martlet.models.data.batch import keys_of
+from martlet.models.schema import ColumnSchema, Schema, Tags
+from martlet.models.training.runner import Block
+from martlet.models.training.steps import SAMPLE_WEIGHT
+
+if TYPE_CHECKING:
+    from martlet.models.training.model import Model
+
+DEFAULT_BATCH_SIZE = {"fit": 256, "evaluate": 1024, "predict": 1024}
+_ROWS_PER_BLOCK, _MOST_BATCHES_PER_BLOCK = 1 << 16, 64
+
+
+class Feed:
+    """Batches that the user has made, as `(features, targets)`: a `tf.data.Dataset`, or a list."""
+
+    def __init__(self, batches: Any):
+        self._batches = batches
+        known = not isinstance(batches, tf.data.Dataset) or batches.cardinality() >= 0
+        self.size: int | None = len(batches) if known else None
+
+    def blocks(self, seed: int = 0, number: int = 0, skip: int = 0) -> Generator[Block, None, None]:
+        """One pass over the data. `seed` and the pass's `number` decide the order."""
+        yield from map(Block, itertools.islice(self._batches, skip, None))
+
+    def identity(self) -> list[Any]:
+        """What must be the same for a run to resume on this data."""
+        return [self.size]
+
+
+class LoaderFeed(Feed):
+    """A `Loader`'s rows, encoded by the model's schema."""
+
+    def __init__(self, loader: Loader, model: "Model", labelled: bool, weights: str | None, pre: Any):
+        self.loader, self.size, self._weights = loader, len(loader), weights
+        self._features = model.input_schema + getattr(pre, "input_schema", None)
+        self._labels = model.label_schema if labelled else Schema()
+        if pre is not None:  # It may make the labels itself.
+            made = [name for name in self._labels.column_names if name not in loader.dataset.column_names]
+            self._labels = self._labels.excluding_by_name(made)
+        extra = Schema([ColumnSchema(weights, tags=[Tags.CONTINUOUS])] if weights else [])
+        self._columns = _union(self._features, self._labels, extra)
+        if loader.transforms:  # They may read any column, and add others.
+            own = loader.schema
+            known = [_typed_as(column, self._columns.get(column.name)) for column in own]
+            self.loader = loader.replace(schema=_union(Schema(known), extra))
+            self._columns = self.loader.schema
+        self.loader.check(self._columns)
+
+    def blocks(self, seed: int = 0, number: int = 0, skip: int = 0) -> Generator[Block, None, None]:
+        loader, batch_size = self.loader, self.loader.batch_size
+        if loader.transforms:
+            with closing(loader.batches(epoch=number, seed=seed, skip=skip)) as batches:
+                for features, targets in batches:
+                    yield Block(
+                        (features, targets, features[self._weights]) if self._weights else (features, targets)
+                    )
+            return
+        steps = int(np.clip(_ROWS_PER_BLOCK // batch_size, 1, _MOST_BATCHES_PER_BLOCK))
+        with closing(loader.arrays(self._columns, steps=steps, epoch=number, seed=seed, skip=skip)) as items:
+            for arrays in items:
+                first = self._columns.first
+                rows = len(arrays[first.name + OFFSETS]) - 1 if first.is_list else len(arrays[first.name])
+                yield Block(arrays, max(1, -(-rows // batch_size)), batch_size, self._split)
+
+    def identity(self) -> list[Any]:
+        loader = self.loader
+        return [
+            loader.dataset.fingerprint(),
+            loader.batch_size * loader.global_size,
+            loader.shuffle,
+            loader.seed,
+        ]
+
+    def _split(self, batch: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        features, targets = (
+            {key: batch[key] for column in schema for key in keys_of(column) if key in batch}
+            for schema in (self._features, self._labels)
+        )
+        return features, targets | ({SAMPLE_WEIGHT: batch[self._weights]} if self._weights else {})
+
+
+def make_feed(
+    model: "Model",
+    data: Any,
+    batch_size: int | None,
+    shuffle: bool | None,
+    purpose: str,
+    weights: Any,
+    pre: Any,
+) -> Feed:
+    """`weights` is the name of a column of sample weights, or None."""
+    if isinstance(data, Iterator):
+        raise ValueError(
+            "x is an iterator, which can be read only once. Give a Dataset, a Loader or tf.data.Dataset."
+        )
+    if not is_batched(data):
+        return LoaderFeed(
+            model.make_loader(data, batch_size, shuffle, purpose), model, purpose != "predict", weights, pre
+        )
+    if batch_size is not None or shuffle or weights is not None:
+        raise ValueError(
+            "x comes in batches already, so `batch_size`, `shuffle` and `sample_weight` must be left out."
+        )
+    return Feed(data)
+
+
+def is_batched(data: Any) -> bool:
+    listed = isinstance(data, list) and bool(data) and isinstance(data[0], tuple)
+    return listed or isinstance(data, tf.data.Dataset | keras.utils.PyDataset)
+
+
+def as_loader(data: Any, batch_size: int | None, shuffle: bool | None, purpose: str) -> Loader:
+    if not isinstance(data, Loader):
+        size = DEFAULT_BATCH_SIZE[purpose] if batch_size is None else batch_size
+        return Loader(data, size, shuffle=purpose == "fit" and shuffle is not False)
+    if batch_size not in (None, data.batch_size) or shuffle not in (None, data.shuffle):
+        raise ValueError("A Loader brings its own `batch_size` and `shuffle`: set them there.")
+    if purpose == "predict":  # One prediction for each row, in order.
+        return data.replace(shuffle=False, drop_last=False)
+    return data
+
+
+def with_columns(model: "Model", x: Any, y: Any, sample_weight: Any) -> tuple[Any, str | None]:
+    """The data with labels and weights that were given beside it, and the name of the weights' column."""
+    added = {}
+    if y is not None:
+        names = [head.target or "target" for head in model.heads]
+        if not hasattr(y, "columns") and not isinstance(y, Mapping) and len(names) > 1:
+            raise ValueError(f"y: the model has the targets {names}, so give a dict or DataFrame of them.")
+        added = dict(y) if hasattr(y, "columns") or isinstance(y, Mapping) else {names[0]: y}
+    if sample_weight is not None and not isinstance(sample_weight, str):
+        added[SAMPLE_WEIGHT], sample_weight = sample_weight, SAMPLE_WEIGHT
+    if not added:
+        return x, sample_weight
+    if isinstance(x, Loader) or is_batched(x):
+        raise ValueError("With a Loader or batches, `y` and the sample weights must be columns of the data.")
+    dataset = as_dataset(x)
+    read = [
+        name
+        for name in (model.input_schema + model.label_schema).column_names
+        if name in dataset.column_names
+    ]
+    table = dataset.to_arrow([name for name in read or dataset.column_names if name not in added])
+    for name, values in added.items():
+        column = np.asarray(values).reshape(-1) if np.shape(values)[1:] == (1,) else np.asarray(values)
+        if column.shape != (len(table),):
+            argument = "sample_weight" if name == SAMPLE_WEIGHT else "y"
+            raise ValueError(f"`{argument}` has shape {column.shape}, but x has {len(table)} rows.")
+        table = table.append_column(name, pa.array(column, from_pandas=True))
+    return Dataset(table), sample_weight
+
+
+def split_off_validation(data: Any, share: float) -> tuple[Dataset, Dataset]:
+    """As in Keras, the last rows are held out."""
+    if not 0 < share < 1 or isinstance(data, Loader) or is_batched(data):
+        raise ValueError("validation_split takes a share between 0 and 1 of data that is not in batches.")
+    table = as_dataset(data).to_arrow()
+    kept = int(len(table) * (1 - share))
+    return Dataset(table.slice(0, kept)), Dataset(table.slice(kept))
+
+
+def _union(*schemas: Schema) -> Schema:
+    """Where a column is in several, the first says how to read it."""
+    return Schema({column.name: column for schema in reversed(schemas) for column in schema})
+
+
+def _typed_as(column: ColumnSchema, ours: ColumnSchema | None) -> ColumnSchema:
+    """The model's description of a loader's column, unless they disagree on its being a target."""
+    return ours if ours is not None and (Tags.TARGET in ours.tags) == (Tags.TARGET in column.tags) else column

@@ -1,0 +1,132 @@
+"""Running a step on many batches in one call, so that Python's cost is paid once for all of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from martlet.models.core.features import OFFSETS, VALUES
+
+
+@dataclass
+class Block:
+    """Consecutive batches: either columns to slice by `batch_size`, or one batch as it is."""
+
+    data: Any
+    batches: int = 1
+    batch_size: int | None = None
+    split: Callable[[dict[str, Any]], Any] | None = None  # from a slice of the columns to the step's argument
+
+
+class Runner:
+    """Traces a step once for each structure of data, whatever the batch size.
+
+    With `collect`, `run` returns a list of the steps' outputs, in which some may be joined already.
+    Otherwise it returns the last step's.
+    """
+
+    def __init__(self, step: Callable[[Any], Any], eager: bool, collect: bool):
+        self._step, self._eager, self._collect = step, eager, collect
+        self._traced = tf.function(step, autograph=False)
+        self._functions: dict[Any, Any] = {}
+
+    def run(self, block: Block, first: int, stop: int) -> Any:
+        """Run the block's batches from `first` up to `stop`."""
+        if block.batch_size is None:
+            data = tf.nest.map_structure(_to_tensor, block.data)
+            output = self._step(data) if self._eager else self._single(data)(data)
+            return [output] if self._collect else output
+        columns = block.data = {key: _to_tensor(array) for key, array in block.data.items()}
+        if loop := None if self._eager else self._loop(columns, block.split):
+            output = loop(columns, tf.constant([first, stop, block.batch_size], tf.int64))
+            return [output] if self._collect else output
+        assert block.split is not None
+        batches = (
+            _slice(columns, index * block.batch_size, block.batch_size) for index in range(first, stop)
+        )
+        outputs = [self.run(Block(block.split(batch)), 0, 1) for batch in batches]
+        return [output for (output,) in outputs] if self._collect else outputs[-1]
+
+    def _single(self, data: Any) -> Any:
+        specs = tf.nest.map_structure(_any_rows, data)
+        if (key := ("single", repr(specs))) not in self._functions:
+            self._functions[key] = self._traced.get_concrete_function(specs)
+        return self._functions[key]
+
+    def _loop(self, columns: dict[str, tf.Tensor], split: Any) -> Any:
+        """The function for blocks like this one, or None if its outputs cannot be joined in a loop."""
+        key = ("loop", *((name, column.dtype) for name, column in columns.items()))
+        if key in self._functions:
+            return self._functions[key]
+        step = self._single(split(columns))
+        outputs = tf.nest.flatten(step.structured_outputs)
+        if not all(isinstance(o, tf.Tensor) and o.shape[self._collect :].is_fully_defined() for o in outputs):
+            return self._functions.setdefault(key, None)
+
+        def loop(columns: dict[str, tf.Tensor], bounds: tf.Tensor) -> Any:
+            first, stop, batch_size = tf.unstack(bounds)
+
+            def body(index: tf.Tensor, so_far: list[Any]) -> tuple[tf.Tensor, list[Any]]:
+                latest = tf.nest.flatten(step(split(_slice(columns, index * batch_size, batch_size))))
+                if self._collect:
+                    position = tf.cast(index - first, tf.int32)
+                    latest = [
+                        array.write(position, value) for array, value in zip(so_far, latest, strict=True)
+                    ]
+                return index + 1, latest
+
+            count = tf.cast(stop - first, tf.int32)
+            start = [
+                tf.TensorArray(o.dtype, count, element_shape=[None, *o.shape[1:]], infer_shape=False)
+                if self._collect
+                else tf.zeros(o.shape, o.dtype)
+                for o in outputs
+            ]
+            _, results = tf.while_loop(
+                lambda index, _: index < stop, body, (first, start), parallel_iterations=1
+            )
+            results = [array.concat() for array in results] if self._collect else results
+            return tf.nest.pack_sequence_as(step.structured_outputs, results)
+
+        specs = tf.nest.map_structure(_any_rows, columns), tf.TensorSpec([3], tf.int64)
+        return self._functions.setdefault(
+            key, tf.function(loop, autograph=False).get_concrete_function(*specs)
+        )
+
+
+def _slice(columns: dict[str, tf.Tensor], start: Any, batch_size: Any) -> dict[str, tf.Tensor]:
+    begin, end = (
+        tf.reshape(tf.cast(start, tf.int64), [1]),
+        tf.reshape(tf.cast(start + batch_size, tf.int64), [1]),
+    )
+    batch = {}
+    for key, column in columns.items():
+        name = key.removesuffix(OFFSETS)
+        if key.endswith(OFFSETS) and name + VALUES in columns:
+            offsets = tf.strided_slice(column, begin, end + 1)
+            batch[name + VALUES] = tf.strided_slice(columns[name + VALUES], offsets[:1], offsets[-1:])
+            batch[key] = offsets - offsets[0]
+        elif not (key.endswith(VALUES) and key.removesuffix(VALUES) + OFFSETS in columns):
+            batch[key] = tf.strided_slice(column, begin, end)
+    return batch
+
+
+def _to_tensor(value: Any) -> Any:
+    if value is None or tf.is_tensor(value) or isinstance(value, tf.RaggedTensor):
+        return value
+    array = np.asarray(value)
+    return tf.convert_to_tensor(array, tf.string if array.dtype == object else None)
+
+
+def _any_rows(value: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, tf.RaggedTensor):
+        return tf.RaggedTensorSpec(
+            [None, *value.shape[1:]], value.dtype, value.ragged_rank, value.row_splits.dtype
+        )
+    if isinstance(value, tf.SparseTensor):
+        return tf.SparseTensorSpec([None] * value.shape.rank, value.dtype)
+    return tf.TensorSpec([None, *value.shape[1:]][: value.shape.rank], value.dtype)
