@@ -1,25 +1,28 @@
 """Splits a text file into cells with DuckDB, and refuses rows that are not data."""
 
+import csv
 import functools
 import glob
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from martlet.models.data.csv_layout import CsvOptions, find_layout, open_text
+from martlet.models.data.csv_layout import CsvOptions, find_layout, open_text, split_lines
 from martlet.models.data.database import connect, stream
 from martlet.models.data.sources import join
 
 _SPARE = 2  # cells read past the last column: one for a separator that ends the line, one to see more
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?|average:?", re.IGNORECASE)
 _QUERY = """SELECT * FROM read_csv(
-    $path, columns = $columns, delim = $sep, quote = $quote, escape = $quote, encoding = $encoding, skip = $skip,
-    strict_mode = $strict, auto_detect = false, header = false, null_padding = true, nullstr = chr(1),
-    parallel = false, hive_partitioning = false, buffer_size = 4194304, max_line_size = 2097152)"""
+    $path, columns = $columns, delim = $sep, quote = $quote, escape = $quote, encoding = $encoding,
+    skip = $skip, strict_mode = $strict, auto_detect = false, header = false, null_padding = true,
+    nullstr = chr(1), parallel = false, hive_partitioning = false,
+    buffer_size = 4194304, max_line_size = 2097152)"""
 
 
 class CsvFile:
@@ -48,11 +51,23 @@ class CsvFile:
             yield self._whole_rows(held, count)
 
     @functools.cached_property
-    def _has_quotes(self) -> bool:
-        if not self._options.quote:
-            return False
+    def _is_strict(self) -> bool:
+        """Choose DuckDB's parser. Only the lenient one takes mixed line ends, but it misreads stray quotes.
+
+        Both take a quote that never closes for the end of the file, so doubtful quoting is checked here.
+        """
+        quote, quotes = self._options.quote, 0
         with open_text(self.path, self._options.encoding) as file:
-            return any(self._options.quote in text for text in iter(lambda: file.read(2**20), ""))
+            while quote and (text := file.read(2**20)):
+                quotes += text.count(quote)
+            mixed = isinstance(file.newlines, tuple)
+        if not quotes or not (mixed or quotes % 2):
+            return quotes > 0
+        with open_text(self.path, self._options.encoding) as file:
+            lines = itertools.islice(file, self.layout.skipped_lines, None)
+            for _ in split_lines(lines, self.layout.sep, quote, strict=True):
+                pass
+        return not mixed
 
     def _parse(self, rows: int) -> Iterator[pa.Table]:
         layout, options = self.layout, self._options
@@ -65,27 +80,22 @@ class CsvFile:
                 "quote": options.quote,
                 "encoding": options.encoding,
                 "skip": layout.skipped_lines,
-                # Only the lenient parser takes mixed line ends, but it lets an unclosed quote swallow rows.
-                "strict": self._has_quotes,
+                "strict": self._is_strict,
             }
             with connect(threads=1) as database:
                 yield from stream(database.sql(_QUERY, params=arguments), rows)
-        except (duckdb.Error, pa.ArrowException, OSError, UnicodeError) as error:
+        except (duckdb.Error, csv.Error, pa.ArrowException, OSError, UnicodeError) as error:
             raise ValueError(f"{self.path} {_explain(error, options)}") from None
 
     def _without_filler(self, table: pa.Table) -> pa.Table:
-        columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
-        table = pa.table(columns, table.column_names)
-        for filler in filter(None, [[""] * len(columns), self.layout.header]):
-            matches = None
-            for column, text in zip(columns, filler, strict=False):
-                same = pc.equal(column, text).fill_null(not text)
-                matches = same if matches is None else pc.and_(matches, same)
-                if not pc.any(matches).as_py():
-                    break
-            else:
-                table = table.filter(pc.invert(matches))
-                columns = table.columns
+        """Trim the cells, and drop the rows that are blank, a rule of dashes, or the header."""
+        table = pa.table([pc.utf8_trim_whitespace(column) for column in table.columns], table.column_names)
+        table = _drop_rows(
+            table, lambda index, cells: pc.equal(pc.utf8_ltrim(cells, "-"), "").fill_null(True)
+        )
+        if header := self.layout.header:
+            names = header + [""] * table.num_columns
+            table = _drop_rows(table, lambda index, cells: pc.equal(cells.fill_null(""), names[index]))
         return table
 
     def _whole_rows(self, table: pa.Table, rows_before: int) -> pa.Table:
@@ -97,7 +107,7 @@ class CsvFile:
         for wrong, advice in (
             (
                 short,
-                "too few values. Is a quote left open? Drop lines around the table with skip_rows= or skip_footer=",
+                "too few values. Close any open quote, or drop notes with skip_rows= or skip_footer=",
             ),
             (long, f"too many values. Put quotes around those that hold {self.layout.sep!r}, or set sep="),
         ):
@@ -118,13 +128,20 @@ class CsvFile:
         return self.layout.sep.join(cell for cell in cells if cell is not None)[:200]
 
 
+def _drop_rows(table: pa.Table, test: Callable[[int, pa.ChunkedArray], pa.ChunkedArray]) -> pa.Table:
+    """Drop the rows in which every cell passes the test. The first column usually shows that none does."""
+    matches = pa.scalar(True)
+    for index, cells in enumerate(table.columns):
+        matches = pc.and_(matches, test(index, cells))
+        if not pc.any(matches).as_py():
+            return table
+    return table.filter(pc.invert(matches))
+
+
 def _explain(error: Exception, options: CsvOptions) -> str:
     text = str(error).split("\nPossible")[0].strip().replace("\n", ". ")[:400]
     if isinstance(error, UnicodeError) or "unicode" in text:
         return f"is not {options.encoding} text ({text}). Say what it is with encoding=."
-    if "quote" in text or "invalid state" in text:
-        return (
-            f"has a stray quote, or quotes together with mixed line ends ({text}). "
-            "If quotes in it are ordinary characters, pass quote=''."
-        )
+    if isinstance(error, csv.Error) or "quote" in text or "invalid state" in text:
+        return f"has a stray quote ({text}). If quotes in it are ordinary characters, pass quote=''."
     return f"cannot be read as text separated into columns: {text}"

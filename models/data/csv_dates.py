@@ -67,7 +67,7 @@ class DateEvidence:
             )
         if len({layout[:2] == "%m" for layout in self._layouts}) > 1:
             raise ValueError(
-                f"Column {name!r} holds dates, such as {example}, that may start with the day or the month. {advice}"
+                f"Column {name!r} has dates like {example} that may start with day or month. {advice}"
             )
         return self._layouts[0]
 

@@ -7,7 +7,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -119,15 +119,21 @@ def _first_lines(path: Path, options: CsvOptions) -> list[str]:
     return lines[:_SAMPLE_LINES]
 
 
-def _split(lines: list[str], sep: str, quote: str) -> dict[int, list[str]]:
-    """Return the rows that are not blank, by the line on which each starts."""
-    reader = csv.reader(
+def split_lines(lines: Iterable[str], sep: str, quote: str, strict: bool = False) -> Any:
+    """Return a `csv.reader` of the lines, in whose cells a separator shows as the unit separator."""
+    return csv.reader(
         (line.replace(sep, "\x1f") for line in lines),  # this parser takes one character only
         delimiter="\x1f",
         quotechar=quote or None,
         quoting=csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE,
         skipinitialspace=True,
+        strict=strict,
     )
+
+
+def _split(lines: list[str], sep: str, quote: str) -> dict[int, list[str]]:
+    """Return the rows that are not blank, by the line on which each starts."""
+    reader = split_lines(lines, sep, quote)
     rows, line = {}, 0
     try:
         for row in reader:

@@ -1,5 +1,6 @@
 """CSV and TSV files as typed tables."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,7 +31,7 @@ class _Survey:
 class CsvSource(FileSource):
     """Each file is a part. The first use reads all files once, to count rows and settle each column's type.
 
-    Headers match whatever their case. A column whose type is in doubt raises only when it is read.
+    `User ID` in a header matches `userId`. A column whose type is in doubt raises only when it is read.
     """
 
     def __init__(self, paths: list[Path], options: CsvOptions) -> None:
@@ -135,16 +136,20 @@ class CsvSource(FileSource):
 
 
 def _match(name: str, names: Collection[str]) -> str | None:
-    """Return the one of `names` that is `name`, or the only one that differs from it in case alone."""
+    """Return the one of `names` that is `name`, or the only one that differs in case and spacing alone."""
     if name in names:
         return name
-    similar = [own for own in names if own.casefold() == str(name).casefold()]
+    similar = [own for own in names if _bare(own) == _bare(name)]
     return similar[0] if len(similar) == 1 else None
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"[\s_-]", "", str(name)).casefold()
 
 
 def _in_brackets(cells: pa.Array) -> bool:
     bracketed = pc.and_(pc.starts_with(cells, "["), pc.ends_with(cells, "]"))
-    return bracketed.true_count + cells.null_count == len(cells)
+    return pc.all(bracketed, min_count=0).as_py()
 
 
 def _parse_bracketed(name: str, cells: pa.Array) -> pa.ListArray:
@@ -154,9 +159,7 @@ def _parse_bracketed(name: str, cells: pa.Array) -> pa.ListArray:
     cells = pc.replace_substring_regex(cells, r"""(['"])\s+(['"])""", r"\1, \2")
     with connect(threads=1) as database:
         database.register("cells", pa.table({"cell": pc.replace_substring_regex(cells, r",\]$", "]")}))
-        lists = one_array(
-            database.sql("SELECT try_cast(cell AS VARCHAR[]) FROM cells").to_arrow_table()[0]
-        )
+        lists = one_array(database.sql("SELECT try_cast(cell AS VARCHAR[]) FROM cells").to_arrow_table()[0])
     if (row := pc.index(pc.and_(lists.is_null(), cells.is_valid()), True).as_py()) >= 0:
         raise ValueError(
             f"Column {name!r} holds {cells[row].as_py()!r}, which is not a valid list. "

@@ -19,6 +19,7 @@ Converter = Callable[[pa.Array], pa.Array]
 
 _MISSING = ["", "-", "?", "#n/a", "<na>", "\\n", "n/a", "na", "nan", "nat", "none", "null"]  # except in text
 _EXPONENT = r"([eE][-+]?\d+)?"
+_GROUPS = r"\d{1,3}([,.'\pZ]\d{3})+"
 _KINDS = {  # a cell is of the first kind that it matches
     "integer": r"[-+]?(0|[1-9]\d*)",
     "padded": r"0\d+",
@@ -26,7 +27,7 @@ _KINDS = {  # a cell is of the first kind that it matches
     "grouped": r"[-+]?[1-9]\d{0,2},\d{3}",  # a decimal comma, or a thousands separator
     "comma": rf"[-+]?\d*,\d+{_EXPONENT}",
     "boolean": r"(?i:true|false)",
-    "formatted": r"[-+(−]?[$€£¥]? ?-?(\d{1,3}([,.' \x{a0}\x{202f}]\d{3})+|\d+)([.,]\d+)?[ \x{a0}]?[%$€£¥]?[-)]?",  # noqa: RUF001
+    "formatted": rf"[-+(\x{{2212}}]?\p{{Sc}}? ?-?({_GROUPS}|\d+)([.,]\d+)?\pZ?[%\p{{Sc}}]?[-)]?",
 }
 _NUMBERS = ("integer", "point", "grouped", "comma", "formatted")
 
@@ -56,8 +57,8 @@ class ColumnEvidence:
                 break
             found = test(values).to_numpy(zero_copy_only=False)
             if found.any():
-                self._note(kind, values.filter(found), int(counts[found].sum()), path)
-                values, counts = values.filter(~found), counts[~found]
+                self._note(kind, values.filter(pa.array(found)), int(counts[found].sum()), path)
+                values, counts = values.filter(pa.array(~found)), counts[~found]
 
     def _add_plain_integers(self, cells: pa.Array, path: Path) -> bool:
         """The commonest case, without hashing or regular expressions."""
@@ -131,7 +132,7 @@ class ColumnEvidence:
         if counts["point"] and decimal == ",":
             raise ValueError(
                 f"Column {self.name!r} holds {self._examples['point']}, where the decimal mark is a comma. "
-                f"If the point separates thousands, pass decimal=',' and thousands='.'. Otherwise pass {as_text}."
+                f"If the point separates thousands, pass thousands='.'. Otherwise pass {as_text}."
             )
         fractions = commas or counts["point"]
         if declared in ("i", "u") and fractions:
@@ -150,8 +151,9 @@ class ColumnEvidence:
     def _refuse_others(self, counts: Counter[str], allowed: set[str], what: str) -> None:
         if other := next((kind for kind in counts if kind not in allowed), None):
             raise ValueError(
-                f"Column {self.name!r} holds {what}, but also {self._examples[other]}. If that means a missing "
-                "value, list it in na_values=. Drop titles and totals with skip_rows= and skip_footer=. "
+                f"Column {self.name!r} holds {what}, but also {self._examples[other]}. "
+                "If that means a missing value, list it in na_values=. "
+                "Drop titles and totals with skip_rows= and skip_footer=. "
                 f"If the column is text, pass dtypes={{{self.name!r}: str}}."
             )
 
@@ -165,7 +167,7 @@ def without_missing(cells: pa.Array, options: CsvOptions) -> pa.Array:
     """Turn empty cells, and the user's `na_values`, into nulls."""
     marks = [options.na_values] if isinstance(options.na_values, str) else options.na_values
     missing = pc.is_in(cells, pa.array(["", *map(str, marks)])) if marks else pc.equal(cells, "")
-    return pc.if_else(missing, None, cells) if missing.true_count else cells
+    return pc.if_else(missing, None, cells) if pc.any(missing).as_py() else cells
 
 
 def dtype_kind(name: str, dtype: object) -> str:

@@ -108,7 +108,7 @@ class Dataset:
         return self.source.fingerprint()
 
     def batches(self, rows: int | None = None, columns: Names = None) -> Iterator[pa.Table]:
-        """Give the rows in order as Arrow tables of `rows` each (by default about 16 MB), the last shorter."""
+        """Give the rows in order as Arrow tables of `rows` (by default about 16 MB), the last shorter."""
         if rows is not None and rows < 1:
             raise ValueError(f"rows must be at least 1, not {rows}.")
         return rebatch(self._scan(columns), rows or self.source.chunk_rows)
@@ -160,7 +160,7 @@ class Dataset:
 
         Args:
             size: How much to hold out: a share (0.2 by default), or a whole number of rows.
-            order: Hold out the last rows by this column, instead of random ones. Of ties, later rows go first.
+            order: Hold out the last rows by this column, instead of random ones. Ties go by position.
             by: Hold out `size` of each user's rows, rounded up, but always leave the user one.
             at: With `order`, hold out the rows from this time on.
             seed: Chooses the random rows.

@@ -35,7 +35,7 @@ def _string_keys(column: ColumnSchema, values: pa.Array) -> pa.Array:
         if (example := _example(values)) is not None:
             raise ValueError(
                 f"Column {column.name!r} holds strings in the schema, but here values such as {example!r}. "
-                "Numbers are not matched to strings, since 7 could be '7' or '007'. Load the column as strings."
+                "Numbers are not matched to strings, since 7 could be '7' or '007'. Load it as strings."
             )
         values = pa.nulls(len(values), pa.large_string())
     return values.fill_null("") if values.null_count else values
@@ -74,8 +74,8 @@ def _numbers(column: ColumnSchema, values: pa.Array) -> pa.Array:
     numbers = values.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
     if np.isinf(numbers).any():
         raise ValueError(
-            f"Column {column.name!r} holds {values[int(np.isinf(numbers).argmax())].as_py()}, which is infinite "
-            "in float32. Replace it with a number, or with NaN for a missing value."
+            f"Column {column.name!r} holds {values[int(np.isinf(numbers).argmax())].as_py()}, which is "
+            "infinite in float32. Replace it with a number, or with NaN for a missing value."
         )
     return pa.array(numbers)
 
@@ -140,5 +140,5 @@ def _lists(column: ColumnSchema, values: pa.Array, offsets: np.ndarray) -> pa.Ar
 
 def _example(values: pa.Array) -> object:
     """Return the first value that is not missing, if there is one."""
-    present = values.filter(~is_missing(values))
+    present = values.filter(pa.array(~is_missing(values)))
     return present[0].as_py() if len(present) else None

@@ -19,7 +19,7 @@ Transform = Callable[[Any, Any], tuple[Any, Any]]
 
 
 class Loader:
-    """Cuts a dataset into batches. Iterating gives `(features, targets)` as tensors, in a new order each pass.
+    """Cuts a dataset into batches. Iterating gives `(features, targets)` tensors, in a new order each pass.
 
     `features` is a dict. A list column is `<name>__values` with `<name>__offsets`. `targets` is a tensor for
     one target, a dict for several, and None for none.
@@ -90,7 +90,8 @@ class Loader:
     def replace(self, **changes: Any) -> "Loader":
         """Return a copy with some of the constructor's arguments changed. `dataset=` changes the data."""
         kept = ("batch_size", "shuffle", "seed", "global_size", "global_rank", "drop_last", "transforms")
-        arguments = {name: getattr(self, name) for name in kept} | {"schema": self._schema} | changes
+        arguments: dict[str, Any] = {name: getattr(self, name) for name in kept}
+        arguments |= {"schema": self._schema, **changes}
         return Loader(arguments.pop("dataset", self.dataset), **arguments)
 
     def map(self, fn: Transform) -> "Loader":
@@ -98,7 +99,7 @@ class Loader:
         return self.replace(transforms=[*self.transforms, fn])
 
     def check(self, schema: Any) -> None:
-        """Raise if, anywhere in the data, a column is missing, an id cannot be matched or a label is invalid."""
+        """Raise if a column is missing, or anywhere an id cannot be matched or a label is out of range."""
         self._encoded(schema)
 
     def arrays(

@@ -16,7 +16,7 @@ _SAMPLED_ROWS = 4096
 
 
 class MemorySource(Source):
-    """A DataFrame or an Arrow table. A DataFrame's columns are converted when first used, mostly without a copy."""
+    """A DataFrame or an Arrow table. A column is converted when first used, mostly without a copy."""
 
     def __init__(self, data: pd.DataFrame | pa.Table) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ class MemorySource(Source):
 
     def filter(self, keep: np.ndarray) -> "MemorySource":
         """Return the rows marked in `keep`."""
-        return MemorySource(self.data.filter(keep) if isinstance(self.data, pa.Table) else self.data[keep])
+        return MemorySource(self.data.filter(pa.array(keep)) if isinstance(self.data, pa.Table) else self.data[keep])
 
     def _sample(self, name: str) -> Iterator[pa.ChunkedArray]:
         rows = len(self.data)

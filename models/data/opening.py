@@ -70,8 +70,8 @@ def open_object(data: Any) -> Source:
     if hasattr(data, "__arrow_c_stream__"):  # Polars, DuckDB and others
         return MemorySource(pa.table(data))
     raise TypeError(
-        "Data must be a DataFrame, an Arrow table, a dict of columns, a Dataset, or the path of Parquet or CSV "
-        f"files, not {type(data).__name__}."
+        "Data must be a DataFrame, an Arrow table, a dict of columns, a Dataset, or the path of "
+        f"Parquet or CSV files, not {type(data).__name__}."
     )
 
 

@@ -18,6 +18,6 @@ def prefetch(items: Iterator[T], ahead: int = 2) -> Generator[T, None, None]:
             coming.append(pool.submit(next, items, None))
             yield item
     finally:
-        # The garbage collector may close this generator on the pool's own thread, which cannot wait for itself.
+        # The garbage collector may close this on the pool's own thread, which cannot wait for itself.
         on_own_thread = threading.current_thread().name.startswith("martlet-loader")
         pool.shutdown(wait=not on_own_thread, cancel_futures=True)

@@ -98,9 +98,9 @@ def _ids(name: str, column: pa.ChunkedArray) -> pa.Array:
 def unique_by_tag(
     dataset: Any, features_tag: Any, grouping_tag: Any = Tags.ID, *, schema: Any = None
 ) -> Dataset:
-    """Return one row for each id, with the columns that have `features_tag`. This is how catalogues are made.
+    """Return one row for each id, with the columns that have `features_tag`: a catalogue, for example.
 
-    The result is sorted by id. Where an id's rows differ, the last one counts. Rows without an id are dropped.
+    The result is sorted by id. Of an id's rows, the last one counts. Rows without an id are dropped.
 
     Args:
         dataset: Anything that `Dataset` takes. Only the result has to fit in memory.
@@ -117,8 +117,8 @@ def unique_by_tag(
     ids = kept.select_by_tag(grouping_tag).column_names
     if len(ids) != 1:
         raise ValueError(
-            f"One column must be tagged both {as_tags(features_tag)} and {as_tags(grouping_tag)}, but {ids} are. "
-            "Pass schema=, made by Schema.infer with user_id= and item_id=."
+            f"One column must be tagged both {as_tags(features_tag)} and {as_tags(grouping_tag)}, "
+            f"but {ids} are. Pass schema=, made by Schema.infer with user_id= and item_id=."
         )
     held: list[pa.Table] = []
     for table in data.batches(columns=kept.column_names):

@@ -15,7 +15,7 @@ from martlet.models.data.database import connect, stream
 from martlet.models.data.memory import MemorySource
 from martlet.models.data.sources import Source
 from martlet.models.schema.statistics import hash_values, mix
-from martlet.models.schema.values import element_type, is_missing, is_text, one_array, to_floats, unpack
+from martlet.models.schema.values import count_true, is_missing, is_text, one_array, unpack
 
 _BLOCK = 2**20
 
@@ -35,7 +35,7 @@ class SubsetSource(Source):
     @cached_property
     def part_rows(self) -> list[int]:
         bounds = itertools.pairwise(self._starts)
-        return [_mask(self._bits, start, stop - start).true_count for start, stop in bounds]
+        return [count_true(_mask(self._bits, start, stop - start)) for start, stop in bounds]
 
     @property
     def values_per_row(self) -> float:
@@ -85,7 +85,7 @@ def split_source(
     bits = np.zeros((total + 7) // 8, np.uint8)
     for rows in held:
         np.bitwise_or.at(bits, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
-    if (count := _mask(bits, 0, total).true_count) in (0, total):
+    if (count := count_true(_mask(bits, 0, total))) in (0, total):
         raise ValueError(f"This split holds out {count} of {total} rows, which leaves one side empty.")
     if isinstance(source, MemorySource):
         mask = _mask(bits, 0, total).to_numpy(zero_copy_only=False)
@@ -104,7 +104,7 @@ def _at_random(total: int, count: int, seed: int) -> Iterator[np.ndarray]:
 def _from_time(source: Source, order: str, at: Any) -> Iterator[np.ndarray]:
     start, name = 0, source.find(order)
     for table in source.scan([name]):
-        is_time = pa.types.is_temporal(element_type(table[name].type))
+        is_time = _is_time(table[name].type)
         if is_time == isinstance(at, numbers.Real):
             raise ValueError(
                 f"at={at!r} cannot be compared with column {order!r}, of type {table[name].type}."
@@ -112,8 +112,8 @@ def _from_time(source: Source, order: str, at: Any) -> Iterator[np.ndarray]:
         cutoff = at
         if is_time:  # a date without a zone is in the column's
             moment, zone = pd.Timestamp(at), getattr(table[name].type, "tz", None)
-            cutoff = (moment.tz_localize(zone) if moment.tz is None else moment).timestamp()
-        yield start + np.flatnonzero(to_floats(order_key(order, table[name])) >= cutoff)
+            cutoff = (moment.tz_localize(zone) if moment.tz is None else moment).value
+        yield start + np.flatnonzero(order_key(order, table[name]).to_numpy(zero_copy_only=False) >= cutoff)
         start += len(table)
 
 
@@ -126,8 +126,14 @@ def order_key(name: str, column: pa.ChunkedArray) -> pa.Array:
         )
     if is_missing(values).any():
         raise ValueError(f"Column {name!r} has missing values, so the rows have no order. Drop or fill them.")
-    # Seconds as floats cannot tell nanoseconds apart.
-    return one_array(column).cast(pa.int64()) if pa.types.is_timestamp(column.type) else values
+    if not _is_time(column.type):
+        return values
+    # Whole nanoseconds: as seconds in a float, close times would tie.
+    return one_array(column).cast(pa.timestamp("ns", getattr(column.type, "tz", None))).cast(pa.int64())
+
+
+def _is_time(kind: pa.DataType) -> bool:
+    return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
 
 
 def _last_rows(

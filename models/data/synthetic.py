@@ -205,7 +205,7 @@ class _World:
         if self._user and self._item and not (self._user.is_list or self._item.is_list):
             same_taste = (self._codes[self._user.name] - self._codes[self._item.name]) % _TASTES == 0
             total += 3.0 * (same_taste - _LOYALTY)
-        return total / max(np.linalg.norm(weights), 1)
+        return total / max(float(np.linalg.norm(weights)), 1.0)
 
     def _target(self, column: ColumnSchema) -> pa.Array:
         if column.is_list:

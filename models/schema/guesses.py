@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from martlet.models.schema.column import ColumnSchema
 from martlet.models.schema.statistics import MAX_CLASSES, ColumnSummary
 from martlet.models.schema.tags import Tags
-from martlet.models.schema.values import is_text, label_key
+from martlet.models.schema.values import count_true, is_text, label_key
 
 # Integers may count things or name them. The last word of the column's name is the best evidence.
 _ENTITIES = (
@@ -67,9 +67,9 @@ def looks_categorical(summary: ColumnSummary) -> bool:
 def _refuse_numbers_in_text(summary: ColumnSummary) -> None:
     sample = summary.sample.drop_null()
     fractions = pc.match_substring_regex(sample, r"^\s*-?\d+[.,]\d+\s*$")
-    if summary.distinct > _FEW_VALUES and 2 * fractions.true_count > len(sample):
+    if summary.distinct > _FEW_VALUES and 2 * count_true(fractions) > len(sample):
         raise ValueError(
-            f"Column {summary.name!r} holds numbers as text, such as {sample.filter(fractions)[0].as_py()!r}. "
+            f"Column {summary.name!r} holds numbers as text, such as {sample.filter(fractions)[0]}. "
             "Convert it to numbers, or list it in categorical= or ignore=."
         )
 
@@ -78,7 +78,8 @@ def categorical_column(summary: ColumnSummary) -> ColumnSchema:
     """Describe a column of keys."""
     if summary.inexact:
         raise ValueError(
-            f"Column {summary.name!r} holds {summary.inexact}. If it measures something, list it in continuous=."
+            f"Column {summary.name!r} holds {summary.inexact}. "
+            "If it measures something, list it in continuous=."
         )
     kind = summary.type
     dtype = "string" if is_text(kind) else str(kind) if str(kind) in ("bool", "uint64") else "int64"

@@ -1,5 +1,6 @@
 """Works out a schema from data, in one pass."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,7 +12,7 @@ from tqdm import tqdm
 from martlet.models.schema import guesses
 from martlet.models.schema.column import ColumnSchema
 from martlet.models.schema.leaks import gives_away
-from martlet.models.schema.statistics import ColumnSummary, ConstantColumns
+from martlet.models.schema.statistics import ColumnSummary, ConstantColumns, hash_values, mix
 from martlet.models.schema.tags import Tags
 
 SAMPLE_ROWS = 2**16  # for quantiles and for finding leaks; everything else sees every row
@@ -136,14 +137,21 @@ def _describe(name: str, survey: _Survey, roles: Roles) -> ColumnSchema:
 
 
 def _refuse_leaks(columns: list[ColumnSchema], survey: _Survey, roles: Roles) -> None:
-    samples = {column.name: survey.summaries[column.name].sample for column in columns if not column.is_list}
-    for target in columns:
-        if target.name not in roles.targets or target.holds_keys or target.is_list:
-            continue
-        features = (name for name in samples if name not in roles.listed)
-        if leaks := [name for name in features if gives_away(samples[name], samples[target.name])]:
+    single = [column for column in columns if not column.is_list]
+    targets = [column for column in single if column.name in roles.targets and not column.holds_keys]
+    features = [column for column in single if column.name not in roles.listed]
+    if not (targets and features):
+        return
+    samples = {column.name: survey.summaries[column.name].sample for column in single}
+    if len(samples) > 2:  # copies of a row agree in every column, so only one counts as evidence
+        row_hashes = functools.reduce(lambda a, b: mix(a) + b, map(hash_values, samples.values()))
+        rows = np.unique(row_hashes, return_index=True)[1]
+        samples = {name: sample.take(rows) for name, sample in samples.items()}
+    for target in targets:
+        labels = samples[target.name]
+        if leaks := [c.name for c in features if gives_away(samples[c.name], labels, c.holds_keys)]:
             raise ValueError(
-                f"The target {target.name!r} can be read off {' and '.join(map(repr, leaks))}, so a model would "
-                f"learn nothing else. Pass ignore={[*roles.ignore, *leaks]}. If such a column really is known "
-                "before the target, list it in continuous= or categorical=."
+                f"The target {target.name!r} can be read off {' and '.join(map(repr, leaks))}, "
+                f"so a model would learn nothing else. Pass ignore={[*roles.ignore, *leaks]}. "
+                "If such a column really is known before the target, list it in continuous= or categorical=."
             )

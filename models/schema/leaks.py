@@ -10,18 +10,21 @@ from martlet.models.schema.statistics import hash_values
 from martlet.models.schema.values import is_missing, is_text, to_floats
 
 # A pattern counts only if unrelated columns would show it less often than this, so a few rows accuse nobody.
-_LOG_CHANCE = math.log(1e-7)
+_LOG_CHANCE = math.log(1e-5)
+_FEW_VALUES = 32
 
 
-def gives_away(feature: pa.Array, target: pa.Array) -> bool:
+def gives_away(feature: pa.Array, target: pa.Array, categorical: bool) -> bool:
     """Whether, in these rows, the target is a function of the feature, or the feature a cut of the target."""
-    labelled = ~is_missing(target)
+    labelled = pa.array(~is_missing(target))
     feature, target = feature.filter(labelled), target.filter(labelled)
     labels = pd.factorize(hash_values(target))[0]
     if not labels.any():
         return False
     missing = is_missing(feature)
-    if _determines(hash_values(feature), labels) or (missing.any() and _determines(missing, labels)):
+    # A measurement that merely singles out a user, whose label never changes, gives nothing away.
+    most_keys = len(labels) // 4 if categorical else _FEW_VALUES
+    if _determines(hash_values(feature), labels, most_keys) or _determines(missing, labels, 2):
         return True
     if is_text(feature.type) and is_text(target.type):
         return False
@@ -36,18 +39,15 @@ def _ordered(values: pa.Array) -> np.ndarray:
     return pd.factorize(hash_values(values))[0] if is_text(values.type) else to_floats(values)
 
 
-def _determines(keys: np.ndarray, labels: np.ndarray) -> bool:
+def _determines(keys: np.ndarray, labels: np.ndarray, most_keys: int) -> bool:
     """Whether rows with the same key always have the same label."""
     groups, distinct = pd.factorize(keys)
     label_of = np.empty(len(distinct), labels.dtype)
     label_of[groups] = labels
-    if not np.array_equal(label_of[groups], labels):
-        return False
-    # Repeated rows agree with themselves in any column, so keys must outnumber neither them nor chance.
-    if len(distinct) > len(keys) / 10:
+    if len(distinct) > most_keys or not np.array_equal(label_of[groups], labels):
         return False
     shares = np.bincount(labels) / len(labels)
-    return (np.bincount(groups) - 1) @ np.log(shares[label_of]) < _LOG_CHANCE
+    return float((np.bincount(groups) - 1) @ np.log(shares[label_of])) < _LOG_CHANCE
 
 
 def _is_monotonic(x: np.ndarray, y: np.ndarray) -> bool:

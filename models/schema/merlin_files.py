@@ -57,7 +57,7 @@ def _parse_text(text: str) -> dict:
 def _to_column(feature: dict) -> ColumnSchema:
     annotation = feature.get("annotation", {})
     tags = list(annotation.get("tag", ()))
-    extra = next(iter(annotation.get("extraMetadata", ())), {})
+    extra: dict = next(iter(annotation.get("extraMetadata", ())), {})
     properties = dict(extra.get("value", {}) if "@type" in extra else extra)
     bits = int(properties.pop("dtype_item_size", None) or 64)
     dtype = {"INT": f"int{bits}", "FLOAT": f"float{bits}", "BYTES": "string"}.get(feature.get("type", ""))

@@ -89,7 +89,7 @@ class ColumnSummary:
         """Take in a batch, and keep its rows `sampled`. Return a hash of each row, and a list's offsets."""
         values, offsets = unpack(self.name, column)
         hashes = hash_values(values)
-        present = values if hashes.all() else values.filter(hashes != 0)
+        present = values if hashes.all() else values.filter(pa.array(hashes != 0))
         self.has_missing |= len(present) < len(values)
         self.is_time |= pa.types.is_temporal(element_type(column.type))
         if self.type == pa.null() or len(present):

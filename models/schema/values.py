@@ -71,7 +71,7 @@ def _simplify(name: str, array: pa.Array) -> pa.Array:
         return array.cast(pa.large_string())
     if pa.types.is_float16(kind):
         return pa.array(array.to_numpy(zero_copy_only=False).astype(np.float32))
-    if pa.types.is_primitive(kind) and not pa.types.is_temporal(kind):
+    if pa.types.is_null(kind) or (pa.types.is_primitive(kind) and not pa.types.is_temporal(kind)):
         return array
     raise ValueError(
         f"Column {name!r} holds values of type {kind}. A model reads numbers, text, booleans and times, "
@@ -82,6 +82,11 @@ def _simplify(name: str, array: pa.Array) -> pa.Array:
 def is_missing(values: pa.Array) -> np.ndarray:
     """Return which values are null or NaN."""
     return values.is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+
+
+def count_true(flags: pa.Array) -> int:
+    """Count the true values. `BooleanArray.true_count` can crash in pyarrow 14."""
+    return pc.sum(flags).as_py() or 0
 
 
 def to_floats(values: pa.Array) -> np.ndarray:
@@ -104,7 +109,7 @@ def inexact_id(values: pa.Array) -> str | None:
 
 
 def label_key(label: object) -> object:
-    """Return what identifies a class label: text without case, padding or a final full stop. None if missing."""
+    """Return what identifies a label: text without case, padding or a final full stop. None if missing."""
     if isinstance(label, bytes):
         label = label.decode()
     if isinstance(label, str):
