@@ -37,8 +37,8 @@ class ScalarOutput(ModelOutput):
         """Return the unit's output, plus any added logit."""
         if isinstance(inputs, Mapping) and ADDED_LOGIT in inputs:
             added = tf.cast(inputs[ADDED_LOGIT], tf.float32)
-            # With no other input, the unit is only its bias.
-            rest = {key: value for key, value in inputs.items() if key != ADDED_LOGIT} or added[:, :0]
+            rest = {key: value for key, value in inputs.items() if key != ADDED_LOGIT}
+            rest = rest or tf.zeros_like(added)  # With no other input, the unit is only its bias.
             logits = self.dense(self.tower(rest, training)) + added
         else:
             logits = self.dense(self.tower(inputs, training))
