@@ -155,6 +155,7 @@ class Dataset:
         by: str | None = None,
         at: Any = None,
         seed: int | None = None,
+        shuffle: bool = True,
     ) -> tuple["Dataset", "Dataset"]:
         """Return `(train, test)`. Both keep the order of the rows, and files stay on disk.
 
@@ -164,8 +165,9 @@ class Dataset:
             by: Hold out `size` of each user's rows, rounded up, but always leave the user one.
             at: With `order`, hold out the rows from this time on.
             seed: Chooses the random rows.
+            shuffle: Without `order`, False holds out the rows that stand last instead of random ones.
         """
-        kept, held = split_source(self.source, size, order, by, at, seed)
+        kept, held = split_source(self.source, size, order, by, at, seed, shuffle and order is None)
         return Dataset(kept, self._schema), Dataset(held, self._schema)
 
     def __len__(self) -> int:

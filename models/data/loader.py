@@ -120,16 +120,32 @@ class Loader:
         blocks = self._blocks(self._encoded(schema), item_rows, rng, skip)
         return _items(blocks, item_rows, [column.name for column in schema if column.is_list])
 
+    def batches(
+        self, epoch: int = 0, seed: int | None = None, skip: int = 0
+    ) -> Generator[tuple[Any, Any], None, None]:
+        """Give one epoch as `(features, targets)` after the transforms, in the order of `arrays`."""
+        import tensorflow as tf  # everything else here works without it
+
+        target_keys = [key for column in self.schema.select_by_tag(Tags.TARGET) for key in keys_of(column)]
+        with closing(self.arrays(self.schema, epoch=epoch, seed=seed, skip=skip)) as items:
+            for arrays in items:
+                features = {key: tf.constant(array) for key, array in arrays.items()}
+                labels = {key: features.pop(key) for key in target_keys if key in features}
+                targets = next(iter(labels.values())) if len(labels) == 1 else labels or None
+                for transform in self.transforms:
+                    features, targets = transform(features, targets)
+                yield features, targets
+
     def peek(self) -> tuple[Any, Any]:
         """Return the batch that the next pass starts with."""
-        with closing(self._batches(self._passes)) as batches:
+        with closing(self.batches(self._passes)) as batches:
             for batch in batches:
                 return batch
         raise ValueError(f"The data has too few rows for a batch of {self.batch_size}, and drop_last is set.")
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         self._passes += 1
-        return self._batches(self._passes - 1)
+        return self.batches(self._passes - 1)
 
     def __len__(self) -> int:
         full, rest = divmod(self.dataset.num_rows, self.batch_size * self.global_size)
@@ -173,19 +189,6 @@ class Loader:
             yield take(block, np.arange(full).reshape(-1, workers, self.batch_size)[:, rank].ravel())
         if rest:
             yield take(block, np.array_split(np.arange(full, len(block)), workers)[rank])
-
-    def _batches(self, epoch: int) -> Generator[tuple[Any, Any], None, None]:
-        import tensorflow as tf  # everything else here works without it
-
-        target_keys = [key for column in self.schema.select_by_tag(Tags.TARGET) for key in keys_of(column)]
-        with closing(self.arrays(self.schema, epoch=epoch)) as items:
-            for arrays in items:
-                features = {key: tf.constant(array) for key, array in arrays.items()}
-                labels = {key: features.pop(key) for key in target_keys if key in features}
-                targets = next(iter(labels.values())) if len(labels) == 1 else labels or None
-                for transform in self.transforms:
-                    features, targets = transform(features, targets)
-                yield features, targets
 
 
 def _items(

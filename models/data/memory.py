@@ -63,7 +63,9 @@ class MemorySource(Source):
 
     def filter(self, keep: np.ndarray) -> "MemorySource":
         """Return the rows marked in `keep`."""
-        return MemorySource(self.data.filter(pa.array(keep)) if isinstance(self.data, pa.Table) else self.data[keep])
+        return MemorySource(
+            self.data.filter(pa.array(keep)) if isinstance(self.data, pa.Table) else self.data[keep]
+        )
 
     def _sample(self, name: str) -> Iterator[pa.ChunkedArray]:
         rows = len(self.data)

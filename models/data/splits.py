@@ -62,12 +62,18 @@ def _mask(bits: np.ndarray, start: int, rows: int) -> pa.BooleanArray:
 
 
 def split_source(
-    source: Source, size: float | None, order: str | None, by: str | None, at: Any, seed: int | None
+    source: Source,
+    size: float | None,
+    order: str | None,
+    by: str | None,
+    at: Any,
+    seed: int | None,
+    random: bool,
 ) -> tuple[Source, Source]:
     """Return the rows kept and the rows held out. See `Dataset.split`."""
     total = sum(source.part_rows)
-    if order is not None and seed is not None:
-        raise ValueError("seed= has no effect with order=, which decides the split.")
+    if seed is not None and not random:
+        raise ValueError("seed= has no effect with order= or shuffle=False, which decide the split.")
     if at is not None:
         if order is None or by is not None or size is not None:
             raise ValueError("at= needs order=, and goes with neither size nor by=.")
@@ -77,10 +83,12 @@ def split_source(
         if not (size >= 1 if isinstance(size, numbers.Integral) else 0 < size < 1):
             raise ValueError(f"size is a share between 0 and 1, or a whole number of rows, not {size!r}.")
         count = min(total, int(size) if size >= 1 else round(size * total))
-        if order is None and by is None:
+        if order is not None or by is not None:
+            held = _last_rows(source, size if by else count, order, by, (seed or 0) if random else None)
+        elif random:
             held = _at_random(total, count, seed or 0)
         else:
-            held = _last_rows(source, size if by else count, order, by, seed or 0)
+            held = (np.arange(row, min(row + _BLOCK, total)) for row in range(total - count, total, _BLOCK))
 
     bits = np.zeros((total + 7) // 8, np.uint8)
     for rows in held:
@@ -137,19 +145,18 @@ def _is_time(kind: pa.DataType) -> bool:
 
 
 def _last_rows(
-    source: Source, size: float, order: str | None, by: str | None, seed: int
+    source: Source, size: float, order: str | None, by: str | None, seed: int | None
 ) -> Iterator[np.ndarray]:
-    """Rank the rows in DuckDB, which spills to disk. Without an order, the rank is random."""
+    """Rank the rows in DuckDB, which spills to disk. Without an order, a seed makes the rank random."""
     names = {name: source.find(name) for name in (order, by) if name is not None}
     with connect() as database:
         start = 0
         for table in source.scan(list(dict.fromkeys(names.values()))):
             rows = np.arange(start, start + len(table))
+            moments = rows if seed is None else mix(mix(rows) + np.uint64(seed))
             keys = {
                 "position": rows,
-                "moment": order_key(order, table[names[order]])
-                if order
-                else mix(mix(rows) + np.uint64(seed)),
+                "moment": order_key(order, table[names[order]]) if order else moments,
                 "owner": _group_key(by, table[names[by]]) if by else np.zeros(len(rows), np.int8),
             }
             database.register("incoming", pa.table(keys))

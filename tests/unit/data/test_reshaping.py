@@ -53,6 +53,11 @@ def test_split_at_random(data):
     assert rows == held_out(data, 600, seed=0) != held_out(data, seed=1)
 
 
+def test_split_by_position(data, frame):
+    assert held_out(data, 10, shuffle=False) == list(range(ROWS - 10, ROWS))
+    assert held_out(data, 1, by="item", shuffle=False) == sorted(frame.groupby("item").row.max())
+
+
 def test_split_by_time(data, frame):
     assert held_out(data, 0.1, order="time") == sorted(frame.sort_values(["time", "row"]).row[-300:])
     assert held_out(data, order="time", at="2024-09-01") == frame.row[frame.time >= "2024-09-01"].tolist()
