@@ -18,11 +18,15 @@ class Memory {
       if (!data_) throw std::bad_alloc();
       return;
     }
-    data_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (data_ == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    madvise(data_, bytes, MADV_HUGEPAGE);  // Random access to small pages misses the TLB each time.
-#endif
+    // Random access to small pages misses the TLB each time, and huge ones must be aligned.
+    const size_t size = mapped_bytes();
+    void* wider = mmap(nullptr, size + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (wider == MAP_FAILED) throw std::bad_alloc();
+    const size_t lead = -reinterpret_cast<size_t>(wider) % kHugePage;
+    data_ = static_cast<char*>(wider) + lead;
+    if (lead) munmap(wider, lead);
+    munmap(as<char>() + size, kHugePage - lead);
+    madvise(data_, size, MADV_HUGEPAGE);
   }
   Memory(Memory&& other) noexcept { *this = std::move(other); }
   Memory& operator=(Memory&& other) noexcept {
@@ -32,7 +36,7 @@ class Memory {
   }
   ~Memory() {
     if (mapped())
-      munmap(data_, bytes_);
+      munmap(data_, mapped_bytes());
     else
       std::free(data_);
   }
@@ -44,7 +48,10 @@ class Memory {
   size_t bytes() const { return bytes_; }
 
  private:
-  bool mapped() const { return bytes_ >= (1 << 20); }
+  static constexpr size_t kHugePage = 2 << 20;
+
+  bool mapped() const { return bytes_ >= kHugePage / 2; }
+  size_t mapped_bytes() const { return (bytes_ + kHugePage - 1) / kHugePage * kHugePage; }
 
   void* data_ = nullptr;
   size_t bytes_ = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cfenv>
+#include <chrono>
 #include <condition_variable>
 #include <exception>
 #include <memory>
@@ -14,19 +15,22 @@ namespace martlet {
 namespace {
 
 constexpr size_t kWorkPerThread = 2048;
+constexpr std::chrono::microseconds kPatience(200);
 
 struct Job {
   const std::function<void(size_t)>* task;
   size_t count;
   std::fenv_t rounding;  // Shared, so that a result does not depend on which thread computed it.
-  std::atomic<size_t> next{0}, done{0};
+  std::atomic<size_t> taken{0}, from_end{0}, done{0};
   std::atomic<bool> failed{false};
   std::exception_ptr error;
 
-  void work() {
-    for (size_t i; (i = next++) < count; ++done) {
+  // The caller starts at the front and helpers at the end, so that from op to op a thread tends to
+  // meet the same tables and rows, which are still in its cache.
+  void work(bool is_caller) {
+    for (size_t next = 0; taken++ < count; ++done) {
       try {
-        (*task)(i);
+        (*task)(is_caller ? next++ : count - ++from_end);
       } catch (...) {
         if (!failed.exchange(true)) error = std::current_exception();
       }
@@ -53,20 +57,24 @@ class Pool {
  private:
   [[noreturn]] void serve() {
     for (;;) {
+      // An op's stages follow each other closely, and waking from sleep takes longer than the gap.
+      const auto deadline = std::chrono::steady_clock::now() + kPatience;
+      while (places_ == 0 && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
       std::unique_lock lock(mutex_);
       wake_.wait(lock, [this] { return places_ > 0; });
       --places_;
       std::shared_ptr<Job> job = job_;
       lock.unlock();
       std::fesetenv(&job->rounding);
-      job->work();
+      job->work(false);
     }
   }
 
   std::mutex mutex_;
   std::condition_variable wake_;
   std::shared_ptr<Job> job_;
-  int places_ = 0, started_ = 0;
+  std::atomic<int> places_{0};
+  int started_ = 0;
 };
 
 std::atomic<int> threads{1};
@@ -88,7 +96,7 @@ void parallel_for(size_t count, size_t work, const std::function<void(size_t)>& 
   job->count = count;
   std::fegetenv(&job->rounding);
   pool->offer(job, int(width) - 1);
-  job->work();
+  job->work(true);
   while (job->done < count) std::this_thread::yield();
   if (job->failed) std::rethrow_exception(job->error);
 }

@@ -1,6 +1,7 @@
 #include "table/gradients.h"
 
 #include <stdexcept>
+#include <utility>
 
 #include "runtime/simd.h"
 
@@ -32,70 +33,95 @@ GradientSource GradientPart::as_source(float scale) const {
 
 void GradientPart::reset(size_t most, bool has_text) {
   if (most >= (size_t(1) << 30)) throw std::length_error("a step holds at most 2^30 ids of one table");
-  size_ = 0;
-  size_t places = 16;
-  while (places < 2 * most) places *= 2;
-  places_.assign(places, 0);
+  reindex(std::min(most, std::exchange(size_, 0)));  // As many keys as last time, to stay in the cache.
   bits_.resize(most);
   marks_.resize(most);
   counts_.resize(most);
   text_.resize(has_text ? most : 0);
   if (row_capacity_ < most * dim_) {  // Left uninitialized: only the distinct keys touch it.
-    rows_.reset(new float[most * dim_]);
+    rows_.reset(new (std::align_val_t(64)) float[most * dim_]);
     row_capacity_ = most * dim_;
   }
 }
 
-inline uint32_t GradientPart::place(const Keys& keys, size_t i, bool& is_new) {
-  const Mark mark = keys.mark(i);
-  const uint64_t bits = mark == kKey ? keys.bits[i] : 0;
-  const size_t mask = places_.size() - 1;
-  size_t at = mix(bits) & mask;
-  for (; places_[at]; at = (at + 1) & mask) {
-    const uint32_t known = places_[at] - 1;
-    if (bits_[known] == bits && marks_[known] == mark &&
-        (!keys.text || mark != kKey || text_[known] == keys.text[i]))
-      return known;
+void GradientPart::reindex(size_t expected) {
+  size_t capacity = 4 * kBlock;
+  while (capacity < 4 * expected) capacity *= 2;
+  places_.assign(capacity, 0);
+  for (size_t i = 0; i < size_; ++i) {
+    size_t at = mix(bits_[i]) & (capacity - 1);
+    while (places_[at]) at = (at + 1) & (capacity - 1);
+    places_[at] = uint32_t(i + 1);
   }
-  is_new = true;
-  bits_[size_] = bits;
-  marks_[size_] = mark;
-  counts_[size_] = 0;
-  if (!text_.empty()) text_[size_] = keys.text ? keys.text[i] : std::string_view();
-  places_[at] = uint32_t(++size_);
-  return uint32_t(size_ - 1);
 }
 
-inline void GradientPart::add(const GradientSource& source, int part, int parts) {
+// Writes the position of each id's key, adding those that are new with a sum of zero.
+inline void GradientPart::place(const Keys& keys, const uint32_t* ids, const uint64_t* hashes, size_t count,
+                                uint32_t* positions) {
+  if (2 * (size_ + count) > places_.size()) reindex(size_ + count);
+  // Locals, because the compiler cannot tell that the stores leave the members alone.
+  uint32_t* const places = places_.data();
+  uint64_t* const known_bits = bits_.data();
+  uint8_t* const known_marks = marks_.data();
+  const size_t mask = places_.size() - 1, first_new = size_;
+  const bool plain = !keys.marks && !keys.text;
+  size_t size = size_;
+  for (size_t k = 0; k < count; ++k) __builtin_prefetch(places + (hashes[k] & mask));
+  for (size_t k = 0; k < count; ++k) {
+    const Mark mark = keys.mark(ids[k]);
+    const uint64_t bits = mark == kKey ? keys.bits[ids[k]] : 0;
+    // The key is written as if it were new, so that whether it is needs no branch.
+    known_bits[size] = bits;
+    known_marks[size] = mark;
+    if (!plain && !text_.empty()) text_[size] = mark == kKey ? keys.text[ids[k]] : std::string_view();
+    for (size_t at = hashes[k] & mask;; at = (at + 1) & mask) {
+      const uint32_t is_new = places[at] == 0, position = places[at] - 1 + (-is_new & uint32_t(size + 1));
+      if (known_bits[position] != bits || known_marks[position] != mark) continue;
+      if (!plain && !text_.empty() && text_[position] != text_[size]) continue;
+      places[at] = position + 1;
+      positions[k] = position;
+      size += is_new;
+      break;
+    }
+  }
+  size_ = size;
+  std::fill(counts_.begin() + first_new, counts_.begin() + size, 0);
+  std::fill(row(first_new), row(size), 0.f);
+}
+
+inline void GradientPart::add(const GradientSource source, int part, int parts) {
   const Bags& bags = source.bags;
   const Keys& keys = bags.keys;
-  constexpr size_t kBlock = 64;
+  const int dim = dim_;
   size_t bag = 0, weighed = SIZE_MAX;
   float weight = 0;
   for (size_t first = 0; first < keys.size; first += kBlock) {
-    // Choosing this part's keys first keeps an unpredictable branch out of the main loop.
-    size_t ids[kBlock], bag_of[kBlock], chosen = 0;
-    for (size_t i = first; i < std::min(first + kBlock, keys.size); ++i) {
-      if (!bags.offsets) bag = i;
-      while (bags.begin(bag + 1) <= i) ++bag;
-      const Mark mark = keys.mark(i);
-      const int owner = parts > 1 && mark == kKey ? shard_of(mix(keys.bits[i])) * parts / kShards : 0;
-      ids[chosen] = i;
-      bag_of[chosen] = bag;
-      chosen += (owner == part) & (mark != kPadding);
+    // Short passes over a block: its cache misses overlap, and no branch depends on the keys.
+    const size_t size = std::min(kBlock, keys.size - first);
+    uint64_t hashes[kBlock];
+    uint32_t ids[kBlock], positions[kBlock];
+    size_t bag_of[kBlock], chosen = 0;
+    for (size_t k = 0; k < size; ++k) hashes[k] = mix(keys.bits[first + k]);
+    for (size_t k = 0; k < size; ++k) {
+      const Mark mark = keys.mark(first + k);
+      const uint64_t hash = hashes[chosen] = mark == kKey ? hashes[k] : mix(0);
+      ids[chosen] = uint32_t(first + k);
+      chosen += (unsigned(shard_of(hash) * parts) / kShards == unsigned(part)) & (mark != kPadding);
     }
-    for (size_t k = 0; k < chosen; ++k) __builtin_prefetch(bags.row(bag_of[k]));
+    for (size_t k = 0; k < chosen; ++k) {
+      if (!bags.offsets) bag = ids[k];
+      while (bags.begin(bag + 1) <= ids[k]) ++bag;
+      __builtin_prefetch(bags.row(bag_of[k] = bag));
+    }
+    place(keys, ids, hashes, chosen, positions);
+    float* const rows = rows_.get();
+    uint32_t* const counts = counts_.data();
     for (size_t k = 0; k < chosen; ++k) {
       if (weighed != bag_of[k]) weight = source.scale * bags.weight(weighed = bag_of[k]);
-      bool is_new = false;
-      const uint32_t at = place(keys, ids[k], is_new);
-      counts_[at] += source.counts ? source.counts[ids[k]] : source.counted;
-      float* sum = row(at);
+      counts[positions[k]] += source.counts ? source.counts[ids[k]] : source.counted;
+      float* sum = rows + size_t(positions[k]) * dim;
       const float *gradient = bags.row(bag_of[k]), scale = weight;
-      if (is_new)
-        each(dim_, [=](int j) { sum[j] = scale * gradient[j]; });
-      else
-        each(dim_, [=](int j) { sum[j] += scale * gradient[j]; });
+      each(dim, [=](int j) { sum[j] += scale * gradient[j]; });
     }
   }
 }

@@ -30,9 +30,15 @@ class GradientPart {
   GradientSource as_source(float scale) const;
 
  private:
+  static constexpr size_t kBlock = 128;
+  struct AlignedDelete {
+    void operator()(float* rows) const { operator delete[](rows, std::align_val_t(64)); }
+  };
+
   void reset(size_t most, bool has_text);
-  uint32_t place(const Keys& keys, size_t i, bool& is_new);
-  void add(const GradientSource& source, int part, int parts);
+  void reindex(size_t expected);
+  void place(const Keys& keys, const uint32_t* ids, const uint64_t* hashes, size_t count, uint32_t* positions);
+  void add(GradientSource source, int part, int parts);
   void own_text();
 
   int dim_ = 0;
@@ -43,7 +49,7 @@ class GradientPart {
   std::vector<uint8_t> marks_;
   std::vector<uint32_t> counts_, places_;
   std::vector<char> arena_;
-  std::unique_ptr<float[]> rows_;
+  std::unique_ptr<float[], AlignedDelete> rows_;
 };
 
 using Gradients = std::vector<GradientPart>;

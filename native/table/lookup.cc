@@ -6,7 +6,7 @@
 namespace martlet {
 namespace {
 
-constexpr size_t kBagsPerTask = 1024, kBlock = 64;
+constexpr size_t kBagsPerTask = 1024, kBlock = 256;
 
 inline KeyCounts read_bags(const Lookup& job, size_t first_bag, size_t end_bag) {
   const Table& table = *job.table;

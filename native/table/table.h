@@ -98,7 +98,7 @@ class Table {
 
 inline void Table::find(const Keys& keys, size_t first, size_t count, uint32_t* numbers) const {
   // Three passes over a block, so that its cache misses overlap instead of queueing.
-  constexpr size_t kBlock = 64;
+  constexpr size_t kBlock = 256;
   const size_t row_end = sizeof(Record) + dim() * sizeof(float) - 1;
   for (size_t done = 0; done < count; done += kBlock, first += kBlock, numbers += kBlock) {
     const size_t size = std::min(kBlock, count - done);

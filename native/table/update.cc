@@ -45,12 +45,13 @@ std::vector<Task> merge(const std::vector<TableGradients>& batch, size_t& work, 
     const size_t keys = key_count(job), share = std::max(work / thread_count(), kKeysPerPart);
     int parts = 1;
     while (parts < kShards && keys / parts > share + 1) parts *= 2;
-    job.table->scratch.resize(parts);
-    for (int part = 0; part < parts; ++part) tasks.push_back({&job, part, {}});
+    if (!job.merged) job.table->scratch.resize(parts);
+    for (int part = 0; part < int(job.table->scratch.size()); ++part) tasks.push_back({&job, part, {}});
   }
   parallel_for(tasks.size(), work, [&](size_t t) {
     Task& task = tasks[t];
-    task.gradients().merge(task.job->sources, task.table().dim(), task.part, int(task.table().scratch.size()));
+    if (!task.job->merged)
+      task.gradients().merge(task.job->sources, task.table().dim(), task.part, int(task.table().scratch.size()));
     if (claim) task.table().claim(task.gradients().keys(), task.claim);
   });
   return tasks;
@@ -60,11 +61,14 @@ std::vector<Task> merge(const std::vector<TableGradients>& batch, size_t& work, 
 void redeem(TableGradients& job, std::vector<Gradients>& redeemed) {
   if (std::count(job.tickets, job.tickets + kTickets, 0.f) == 0 && std::isfinite(job.tickets[0]))
     throw std::length_error("a table can be called at most " + std::to_string(kTickets - 1) + " times a step");
+  const bool alone = job.sources.empty() && std::count(job.tickets, job.tickets + kTickets, 0.f) == kTickets - 1;
   for (int age = 0; age < kTickets; ++age) {
     const int ticket = (job.table->next_ticket + age) % kTickets;
     if (job.tickets[ticket] == 0) continue;
     redeemed.push_back(std::exchange(job.table->staged[ticket], {}));
     for (const GradientPart& part : redeemed.back()) job.sources.push_back(part.as_source(job.tickets[ticket]));
+    job.merged = alone && job.tickets[ticket] == 1 && !redeemed.back().empty();
+    if (job.merged) job.table->scratch = std::move(redeemed.back());
   }
 }
 

@@ -21,6 +21,7 @@ struct TableGradients {
   int optimizer = 0;
   bool decays = true;
   const float* tickets = nullptr;  // kTickets weights on the table's staged gradients
+  bool merged = false;             // one staged gradient is all there is, so it is applied as it stands
 };
 
 // Without `apply` the gradients only accumulate. Returns false, and changes no row, if anything
