@@ -1,6 +1,6 @@
 """Dynamic embedding tables: `import martlet.embeddings as de`."""
 
-from martlet.embeddings.features import Feature, lookup
+from martlet.embeddings.features import Feature, lookup, uncounted
 from martlet.embeddings.interaction import dot_interaction
 from martlet.embeddings.layer import TABLE_OPTIONS, DynamicEmbedding, embedding_layers
 from martlet.embeddings.state.export import export
@@ -17,5 +17,6 @@ __all__ = [
     "export",
     "load_weights",
     "lookup",
+    "uncounted",
     "warm_start",
 ]

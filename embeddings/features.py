@@ -1,6 +1,8 @@
 """`lookup`: the rows of many features, of any shape, from one op."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +39,19 @@ class Feature:
     counted: bool = True
     name: str | None = None
     mask: Any = None
+
+
+_counting = contextvars.ContextVar("counting", default=True)
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """Within it, no lookup changes a key's count or recency: for running a tower on sampled items."""
+    token = _counting.set(False)
+    try:
+        yield
+    finally:
+        _counting.reset(token)
 
 
 def check_combiner(combiner: str | None) -> None:
@@ -186,7 +201,7 @@ def _bags(feature: Feature, training: bool) -> ops.Bags:
         combined,
         fresh_rows=training and learns,
         learns=learns,
-        counted=feature.counted,
+        counted=feature.counted and _counting.get(),
         reported=feature.name is not None,
     )
 

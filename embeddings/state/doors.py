@@ -103,4 +103,4 @@ def expose_to_checkpoints(model: keras.Layer) -> None:
         internals.track(model, f"martlet_layer_{number}", layer)
     for layer in internals.flatten_layers(model):
         for number, generator in enumerate(internals.seed_generators(layer)):
-            internals.track(layer, f"martlet_seed_{number}", generator.state)
+            internals.track(layer, f"martlet_seed_{number}", generator.state.value)

@@ -62,6 +62,7 @@ def write_export(
     input_signature: Any,
     include_optimizer: bool,
     notes: Any = None,
+    extra_signatures: dict[str, Any] | None = None,
 ) -> None:
     tables = [layer.table for layer in embedding_layers(model)]
     root = tf.Module()
@@ -84,7 +85,10 @@ def write_export(
         root.extras = [list(layer.exported_children().values()) for layer in layers]
         root.lookups = internals.lookup_resources(model)
         root.serve = tf.function(serve, input_signature=input_signature, autograph=False)
-        tf.saved_model.save(root, str(draft), signatures={"serving_default": root.serve})
+        signatures = {"serving_default": root.serve}
+        for name, (function, specs) in (extra_signatures or {}).items():
+            signatures[name] = tf.function(function, input_signature=[specs], autograph=False)
+        tf.saved_model.save(root, str(draft), signatures=signatures)
 
 
 @contextlib.contextmanager

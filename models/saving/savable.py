@@ -34,6 +34,10 @@ class SavableModel(internals.CheckpointAware, keras.Model):
         """The export's outputs for those inputs."""
         raise NotImplementedError
 
+    def extra_signatures(self) -> dict[str, Any]:
+        """Further signatures of the export, by name: a function like `serve`, and its specs."""
+        return {}
+
     def ensure_built(self) -> None:
         """Make all weights, and the optimizer's slots, if that has not happened yet."""
         if not self.built:
@@ -78,7 +82,8 @@ class SavableModel(internals.CheckpointAware, keras.Model):
             raise ValueError(f"format: a model with tables exports only as 'tf_saved_model', not {format!r}.")
         self.ensure_built()
         notes = {"config": internals.config_json(self)} if include_optimizer else None
-        write_export(self, _writable(filepath), self.serve, [self.serving_specs()], include_optimizer, notes)
+        path, specs = _writable(filepath), [self.serving_specs()]
+        write_export(self, path, self.serve, specs, include_optimizer, notes, self.extra_signatures())
 
     @classmethod
     def load(

@@ -168,9 +168,7 @@ def split_off_validation(data: Any, share: float) -> tuple[Dataset, Dataset]:
     """As in Keras, the last rows are held out."""
     if not 0 < share < 1 or isinstance(data, Loader) or is_batched(data):
         raise ValueError("validation_split takes a share between 0 and 1 of data that is not in batches.")
-    table = as_dataset(data).to_arrow()
-    kept = int(len(table) * (1 - share))
-    return Dataset(table.slice(0, kept)), Dataset(table.slice(kept))
+    return as_dataset(data).split(share, shuffle=False)
 
 
 def _union(*schemas: Schema) -> Schema:

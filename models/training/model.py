@@ -110,7 +110,12 @@ class Model(Trainer):
         fitting = {
             n: c for n, c in known.items() if c is not None and (n not in own or Tags.TARGET in c.tags)
         }
-        return Schema(columns | fitting)
+        ids = {
+            name
+            for name in own
+            if name in columns and columns[name].holds_keys and Tags.ID in columns[name].tags
+        }
+        return Schema(columns | {n: c for n, c in fitting.items() if n not in ids})  # Ids stay ids.
 
     @property
     def heads(self) -> list[ModelOutput]:
@@ -213,7 +218,9 @@ class Model(Trainer):
     @property
     def frozen_blocks(self) -> set[keras.Layer]:
         """The outermost blocks that are frozen."""
-        frozen = [layer for layer in walk(self)[1:] if not layer.trainable]
+        frozen = [
+            layer for layer in walk(self)[1:] if not (layer.trainable or hasattr(layer, "never_learns"))
+        ]
         return set(frozen) - {inner for layer in frozen for inner in walk(layer)[1:]}
 
     def summary(self, print_fn: Callable[[str], Any] = print) -> None:

@@ -46,7 +46,9 @@ class _Task:
 
     def loss_and_count(self, scored: Scored) -> tuple[tf.Tensor, tf.Tensor]:
         """The mean loss of the rows that have a label, and how many they are."""
-        rows = tf.cast(tf.shape(tf.nest.flatten(scored.predictions)[0])[0], tf.float32)
+        # Not from the predictions if it can be helped: a retrieval head's are computed only when read.
+        sized = tf.nest.flatten(scored.predictions)[0] if scored.mask is None else scored.mask
+        rows = tf.cast(tf.shape(sized)[0], tf.float32)
         loss = tf.reduce_sum(
             self.loss(scored.targets, scored.predictions, _product(scored.weights, scored.mask))
         )

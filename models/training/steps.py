@@ -153,6 +153,8 @@ def _score(model: "Model", data: Any, options: StepOptions, training: bool) -> d
             factors.append(1 + tf.reduce_sum(tf.where(tf.equal(labels, classes), class_factors - 1, 0.0), 1))
         for factor in factors:
             scored = batch.scored[head.full_name]
+            if (rows := getattr(scored, "rows", None)) is not None:
+                factor = tf.gather(factor, rows)
             batch.scored[head.full_name] = scored._replace(
                 weights=factor if scored.weights is None else scored.weights * factor
             )

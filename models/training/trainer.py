@@ -214,7 +214,11 @@ class Trainer(SavableModel):
 
     def make_loader(self, data: Any, batch_size: int | None, shuffle: bool | None, purpose: str) -> Loader:
         """Return the `Loader` for one call of "fit", "evaluate" or "predict"."""
-        return feeds.as_loader(data, batch_size, shuffle, purpose)
+        loader = feeds.as_loader(data, batch_size, shuffle, purpose)
+        for head in self.heads if purpose == "fit" else ():
+            if hasattr(head, "observe"):  # It samples negatives by the target's counts.
+                head.observe(loader, self)
+        return loader
 
     def transform_batch(
         self, features: dict[str, Any], targets: dict[str, Any], training: bool

@@ -53,8 +53,7 @@ Features::Features(const FeatureLayout& layout, Call& call)
     const TF_TString* strings = ids_[f].data<TF_TString>();
     strings_[f].bits.reserve(size);
     strings_[f].text.reserve(size);
-    for (size_t i = 0; i < size; ++i)
-      strings_[f].add({tf.StringGetDataPointer(strings + i), tf.StringGetSize(strings + i)});
+    for (size_t i = 0; i < size; ++i) strings_[f].add(text_of(strings + i));
   });
 
   const Tensor *offsets = offsets_.data(), *marks = marks_.data();

@@ -5,6 +5,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <string_view>
 
 #ifndef TENSORFLOW_C_KERNELS_H_
 struct TF_KernelBuilder;
@@ -34,8 +36,6 @@ enum TF_DataType { TF_FLOAT = 1, TF_STRING = 7, TF_INT64 = 9, TF_BOOL = 10, TF_U
   X(int64_t, Dim, (const TF_Tensor*, int))                                                                   \
   X(int64_t, TensorElementCount, (const TF_Tensor*))                                                         \
   X(void*, TensorData, (const TF_Tensor*))                                                                   \
-  X(const char*, StringGetDataPointer, (const TF_TString*))                                                  \
-  X(size_t, StringGetSize, (const TF_TString*))                                                              \
   X(TF_OpDefinitionBuilder*, NewOpDefinitionBuilder, (const char*))                                          \
   X(void, OpDefinitionBuilderAddInput, (TF_OpDefinitionBuilder*, const char*))                               \
   X(void, OpDefinitionBuilderAddOutput, (TF_OpDefinitionBuilder*, const char*))                              \
@@ -72,6 +72,23 @@ struct TensorFlowApi {
   MARTLET_TF_FUNCTIONS(MARTLET_MEMBER)
 #undef MARTLET_MEMBER
 };
+
+// The text of a string tensor's element. Not every TensorFlow exports functions for this, but the
+// layout is part of its ABI: the two lowest bits tell the form, and the size stands above them.
+inline std::string_view text_of(const TF_TString* string) {
+  const char* raw = reinterpret_cast<const char*>(string);
+  uint64_t words[3];
+  std::memcpy(words, raw, sizeof words);
+  enum { kInline, kOwned, kRelative, kBorrowed };
+  switch (words[0] & 3) {
+    case kInline:
+      return {raw + 1, size_t(uint8_t(words[0]) >> 2)};
+    case kRelative:
+      return {raw + (words[0] >> 32), uint32_t(words[0]) >> 2};
+    default:
+      return {reinterpret_cast<const char*>(words[(words[0] & 3) == kOwned ? 2 : 1]), words[0] >> 2};
+  }
+}
 
 // Filled from the TensorFlow that the process has loaded.
 extern TensorFlowApi tf;
