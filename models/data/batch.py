@@ -55,6 +55,33 @@ def slice_arrays(arrays: Arrays, lists: Collection[str], start: int, stop: int) 
     return part
 
 
+def to_tensors(arrays: Arrays, lists: Collection[str], batch_size: int) -> list[dict[str, Any]]:
+    """Cut rows into batches of tensors: at least one, even if there are no rows.
+
+    One conversion and one split for each column cost a third of converting every batch.
+    """
+    import tensorflow as tf  # all else in this package works without it
+
+    pieces = {}
+    for name in lists:
+        offsets = arrays[name + OFFSETS]
+        cuts = [
+            offsets[start : start + batch_size + 1] for start in range(0, len(offsets) - 1 or 1, batch_size)
+        ]
+        pieces[name + VALUES] = tf.split(tf.constant(arrays[name + VALUES]), [c[-1] - c[0] for c in cuts])
+        pieces[name + OFFSETS] = [tf.constant(cut - cut[0]) for cut in cuts]
+    for key, array in arrays.items():
+        if key not in pieces:
+            full, rest = divmod(len(array), batch_size)
+            stacked = tf.constant(array[: full * batch_size].reshape(full, batch_size))
+            pieces[key] = tf.raw_ops.Unpack(value=stacked, num=full) if full else []
+            if rest or not full:
+                pieces[key].append(tf.constant(array[full * batch_size :]))
+    return [
+        dict(zip(arrays, batch, strict=True)) for batch in zip(*(pieces[key] for key in arrays), strict=True)
+    ]
+
+
 def keys_of(column: ColumnSchema) -> list[str]:
     """Return the keys under which a batch may hold the column."""
     if column.is_list:

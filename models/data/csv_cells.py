@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from martlet.models.data.csv_layout import CsvOptions, find_layout, open_text, split_lines
-from martlet.models.data.database import connect, stream
+from martlet.models.data.database import parser, stream
 from martlet.models.data.sources import join
 
 _SPARE = 2  # cells read past the last column: one for a separator that ends the line, one to see more
@@ -82,7 +82,7 @@ class CsvFile:
                 "skip": layout.skipped_lines,
                 "strict": self._is_strict,
             }
-            with connect(threads=1) as database:
+            with parser() as database:
                 yield from stream(database.sql(_QUERY, params=arguments), rows)
         except (duckdb.Error, csv.Error, pa.ArrowException, OSError, UnicodeError) as error:
             raise ValueError(f"{self.path} {_explain(error, options)}") from None

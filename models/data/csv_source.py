@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from martlet.models.data.csv_cells import CsvFile
 from martlet.models.data.csv_layout import CsvOptions
 from martlet.models.data.csv_types import ColumnEvidence, Converter, dtype_kind, without_missing
-from martlet.models.data.database import connect
+from martlet.models.data.database import parser
 from martlet.models.data.file_source import FileSource
 from martlet.models.schema.values import one_array
 
@@ -157,7 +157,7 @@ def _parse_bracketed(name: str, cells: pa.Array) -> pa.ListArray:
     numbers = pc.match_substring_regex(cells, r"^\[[-+\d.ena\s]*\]$")
     cells = pc.if_else(numbers, pc.replace_substring_regex(cells, r"([^\s\[])\s+", r"\1,"), cells)
     cells = pc.replace_substring_regex(cells, r"""(['"])\s+(['"])""", r"\1, \2")
-    with connect(threads=1) as database:
+    with parser() as database:
         database.register("cells", pa.table({"cell": pc.replace_substring_regex(cells, r",\]$", "]")}))
         lists = one_array(database.sql("SELECT try_cast(cell AS VARCHAR[]) FROM cells").to_arrow_table()[0])
     if (row := pc.index(pc.and_(lists.is_null(), cells.is_valid()), True).as_py()) >= 0:

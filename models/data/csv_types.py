@@ -29,6 +29,7 @@ _KINDS = {  # a cell is of the first kind that it matches
     "boolean": r"(?i:true|false)",
     "formatted": rf"[-+(\x{{2212}}]?\p{{Sc}}? ?-?({_GROUPS}|\d+)([.,]\d+)?\pZ?[%\p{{Sc}}]?[-)]?",
 }
+_FIRST_CELLS = 64
 _NUMBERS = ("integer", "point", "grouped", "comma", "formatted")
 
 
@@ -44,7 +45,10 @@ class ColumnEvidence:
 
     def add(self, cells: pa.Array, path: Path) -> None:
         """Take in cells that have been through `without_missing`."""
-        if not self.counts.keys() - {"integer", "missing"} and self._add_plain_integers(cells, path):
+        if not self.counts and len(cells) > _FIRST_CELLS:  # these show which shortcut fits
+            self.add(cells[:_FIRST_CELLS], path)
+            cells = cells[_FIRST_CELLS:]
+        if self._add_plain_numbers(cells, path):
             return
         coded = pc.value_counts(cells)
         values, counts = coded.field("values"), coded.field("counts").to_numpy()
@@ -60,13 +64,20 @@ class ColumnEvidence:
                 self._note(kind, values.filter(pa.array(found)), int(counts[found].sum()), path)
                 values, counts = values.filter(pa.array(~found)), counts[~found]
 
-    def _add_plain_integers(self, cells: pa.Array, path: Path) -> bool:
-        """The commonest case, without hashing or regular expressions."""
-        if cells.null_count or not pc.all(pc.ascii_is_decimal(cells)).as_py():
+    def _add_plain_numbers(self, cells: pa.Array, path: Path) -> bool:
+        """The commonest cases, without hashing or regular expressions."""
+        if self._options.thousands:
             return False
-        if pc.any(pc.and_(pc.starts_with(cells, "0"), pc.not_equal(cells, "0"))).as_py():
+        kind, present = "point" if self.counts["point"] else "integer", cells.drop_null()
+        if kind == "point":
+            plain = _fits(present, pa.float64()) and not pc.any(pc.ascii_is_alpha(present)).as_py()
+        else:
+            padded = pc.and_(pc.starts_with(present, "0"), pc.not_equal(present, "0"))
+            plain = pc.all(pc.ascii_is_decimal(present)).as_py() and not pc.any(padded).as_py()
+        if not (plain and len(present)):
             return False
-        self._note("integer", cells, len(cells), path)
+        self._note(kind, present, len(present), path)
+        self.counts += Counter(missing=cells.null_count)
         return True
 
     def _note(self, kind: str, values: pa.Array, count: int, path: Path) -> None:
@@ -117,7 +128,7 @@ class ColumnEvidence:
 
     def _number_converter(self, counts: Counter[str], decimal: str | None, declared: str | None) -> Converter:
         as_text = f"dtypes={{{self.name!r}: str}}"
-        self._refuse_others(counts, {*_NUMBERS, *(["padded"] if declared else [])}, "numbers")
+        self._refuse_others(counts, {*_NUMBERS, "padded"}, "numbers")
         if counts["formatted"]:
             raise ValueError(
                 f"Column {self.name!r} holds formatted numbers, such as {self._examples['formatted']}. "
@@ -200,9 +211,9 @@ def _to_number(cells: pa.Array, kind: pa.DataType) -> pa.Array:
         return pc.utf8_ltrim(cells, "+").cast(kind)
 
 
-def _fits(integers: pa.Array, kind: pa.DataType) -> bool:
+def _fits(cells: pa.Array, kind: pa.DataType) -> bool:
     try:
-        _to_number(integers, kind)
+        _to_number(cells, kind)
     except pa.ArrowInvalid:
         return False
     return True

@@ -1,13 +1,16 @@
 """Connections to DuckDB, which parses text files and sorts what does not fit in memory."""
 
+import functools
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import duckdb
 import pyarrow as pa
 
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "enable_external_file_cache": False,
     "memory_limit": "1GB",  # past this, DuckDB spills to disk
@@ -15,13 +18,28 @@ _SETTINGS = {
 
 
 @contextmanager
-def connect(threads: int | None = None) -> Iterator[duckdb.DuckDBPyConnection]:
-    """Open a private database in memory that downloads nothing, prints nothing and leaves no files."""
-    with tempfile.TemporaryDirectory(prefix="martlet-") as spill:
-        config = {**_SETTINGS, "temp_directory": spill, **({"threads": threads} if threads else {})}
-        with duckdb.connect(config=config) as connection:  # type: ignore[arg-type]
-            connection.execute("SET enable_progress_bar = false")
-            yield connection
+def connect() -> Iterator[duckdb.DuckDBPyConnection]:
+    """Open a private database for a large query. It leaves no files behind."""
+    with tempfile.TemporaryDirectory(prefix="martlet-") as spill, _open(temp_directory=spill) as connection:
+        yield connection
+
+
+def parser() -> duckdb.DuckDBPyConnection:
+    """Return a connection that runs on its caller's thread. It is cheap to open, so each file gets one."""
+    return _quiet(_shared(os.getpid()).cursor())
+
+
+@functools.cache
+def _shared(process: int) -> duckdb.DuckDBPyConnection:
+    return _open(threads=1, temp_directory="")
+
+
+def _open(**settings: Any) -> duckdb.DuckDBPyConnection:
+    return _quiet(duckdb.connect(config={**_SETTINGS, **settings}))
+
+
+def _quiet(connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnection:
+    return connection.execute("SET enable_progress_bar = false")
 
 
 def stream(query: duckdb.DuckDBPyRelation, rows: int) -> Iterator[pa.Table]:

@@ -1,20 +1,23 @@
 """A source's rows as one schema reads them, in order or shuffled."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from martlet.models.data.batch import marks_missing, refuse_clashing_names
+from martlet.models.data.batch import Arrays, keys_of, marks_missing, refuse_clashing_names, to_arrays
 from martlet.models.data.encoding import encode
 from martlet.models.data.memory import MemorySource
 from martlet.models.data.sources import Source, rebatch
 from martlet.models.schema import ColumnSchema, Schema, Tags
-from martlet.models.schema.values import one_array
+from martlet.models.schema.values import is_text, one_array
 
 # An open file holds a page of each column, so wide data is mixed from fewer files at once.
 _OPEN_COLUMNS, _FEWEST_OPEN_PARTS, _MOST_OPEN_PARTS = 128, 4, 16
+_THREADED_ROWS, _MOST_THREADS = 2**16, 4
 
 
 class EncodedRows:
@@ -22,7 +25,6 @@ class EncodedRows:
 
     Attributes:
         table: All rows, encoded, if the source is in memory.
-        nullable: The columns that travel with `<name>__missing`.
     """
 
     def __init__(self, source: Source, schema: Schema) -> None:
@@ -35,15 +37,28 @@ class EncodedRows:
         unchecked = [column for column in schema if keys[column.name] not in source.checked]
 
         self.table: pa.Table | None = None
+        self._strings: dict[str, np.ndarray] = {}
         if isinstance(source, MemorySource):
-            for column in unchecked:
-                source.checked[keys[column.name]] = encode(column, source.column(column.name))
-            self.table = pa.table({name: source.checked[key] for name, key in keys.items()})
+            done = _map(
+                lambda column: _with_shared_strings(encode(column, source.column(column.name))),
+                unchecked,
+                len(source.data) * any(column.is_string for column in unchecked),  # numbers take no time
+            )
+            source.checked.update(zip((keys[column.name] for column in unchecked), done, strict=True))
+            self.table = pa.table({name: source.checked[key][0] for name, key in keys.items()})
+            for column in schema:
+                if (strings := source.checked[keys[column.name]][1]) is not None:
+                    self._strings[keys_of(column)[0]] = strings
             nulls = {name: self.table[name].null_count for name in keys}
         else:
             source.checked.update({keys[name]: count for name, count in self._count_nulls(unchecked).items()})
             nulls = {name: source.checked[key] for name, key in keys.items()}
-        self.nullable = {c.name for c in schema if marks_missing(c) and (c.nullable or nulls[c.name])}
+        self._nullable = {c.name for c in schema if marks_missing(c) and (c.nullable or nulls[c.name])}
+
+    def to_arrays(self, table: pa.Table) -> Arrays:
+        """Turn some of these rows into a batch."""
+        arrays = to_arrays(table, self._nullable)
+        return arrays | {key: strings.take(arrays[key]) for key, strings in self._strings.items()}
 
     def _count_nulls(self, columns: list[ColumnSchema]) -> dict[str, int]:
         """Encode, and so check, every column in which a value could be wrong or missing."""
@@ -99,7 +114,31 @@ class EncodedRows:
                 yield table
 
 
-def take(table: pa.Table, rows: np.ndarray | pa.Array) -> pa.Table:
-    """Return the given rows. Joining one column at a time keeps it in the cache while it is gathered."""
-    rows = pa.array(rows)
-    return pa.table([one_array(column).take(rows) for column in table.columns], table.column_names)
+def take(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    """Return the given rows, which must exist. Going column by column keeps each in the cache."""
+    indices = pa.array(rows.astype(np.int32 if len(table) < 2**31 else np.int64, copy=False))
+    columns = _map(
+        lambda column: pc.take(one_array(column), indices, boundscheck=False), table.columns, len(rows)
+    )
+    return pa.table(columns, table.column_names)
+
+
+def _map(function: Callable, columns: Sequence, rows: int) -> list:
+    """Apply a function to each column, on threads if the columns are long: Arrow releases the GIL."""
+    if rows < _THREADED_ROWS or len(columns) < 2:
+        return list(map(function, columns))
+    with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS)) as pool:
+        return list(pool.map(function, columns))
+
+
+def _with_shared_strings(array: pa.Array) -> tuple[pa.Array, np.ndarray | None]:
+    """Replace strings that repeat by their positions in an array of Python strings, which is returned too.
+
+    A batch then takes references to these, at a sixth of the cost of making new ones.
+    """
+    is_list = pa.types.is_large_list(array.type)
+    values = array.values if is_list else array
+    if not is_text(values.type) or 2 * len((coded := values.dictionary_encode()).dictionary) > len(values):
+        return array, None
+    positions = pa.LargeListArray.from_arrays(array.offsets, coded.indices) if is_list else coded.indices
+    return positions, coded.dictionary.to_numpy(zero_copy_only=False)

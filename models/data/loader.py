@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from martlet.models.data.batch import Arrays, keys_of, slice_arrays, to_arrays
+from martlet.models.data.batch import Arrays, keys_of, slice_arrays, to_tensors
 from martlet.models.data.dataset import as_dataset
 from martlet.models.data.encoded import EncodedRows, take
 from martlet.models.data.prefetch import prefetch
@@ -16,6 +16,9 @@ from martlet.models.data.sources import first_rows, later_rows, rebatch
 from martlet.models.schema import Schema, Tags, as_schema
 
 Transform = Callable[[Any, Any], tuple[Any, Any]]
+
+_MOST_CONVERTED_BATCHES = 64
+_BLOCKS_PER_GATHER = 4  # the more rows are gathered at once, the more often each is found in the cache
 
 
 class Loader:
@@ -124,12 +127,14 @@ class Loader:
         self, epoch: int = 0, seed: int | None = None, skip: int = 0
     ) -> Generator[tuple[Any, Any], None, None]:
         """Give one epoch as `(features, targets)` after the transforms, in the order of `arrays`."""
-        import tensorflow as tf  # everything else here works without it
-
-        target_keys = [key for column in self.schema.select_by_tag(Tags.TARGET) for key in keys_of(column)]
-        with closing(self.arrays(self.schema, epoch=epoch, seed=seed, skip=skip)) as items:
-            for arrays in items:
-                features = {key: tf.constant(array) for key, array in arrays.items()}
+        schema = self.schema
+        target_keys = [key for column in schema.select_by_tag(Tags.TARGET) for key in keys_of(column)]
+        lists = [column.name for column in schema if column.is_list]
+        steps = int(np.clip(self.dataset.source.chunk_rows // self.batch_size, 1, _MOST_CONVERTED_BATCHES))
+        with closing(self.arrays(schema, steps=steps, epoch=epoch, seed=seed, skip=skip)) as items:
+            for features in (
+                batch for arrays in items for batch in to_tensors(arrays, lists, self.batch_size)
+            ):
                 labels = {key: features.pop(key) for key in target_keys if key in features}
                 targets = next(iter(labels.values())) if len(labels) == 1 else labels or None
                 for transform in self.transforms:
@@ -172,11 +177,14 @@ class Loader:
             tables = rows.shuffled(rng) if self.shuffle else rows.in_order()
         if self.drop_last:
             tables = first_rows(tables, total - total % round_rows)
-        items = max(1, self.dataset.source.chunk_rows // (item_rows * self.global_size))
-        for block in rebatch(later_rows(tables, skip * round_rows), items * item_rows * self.global_size):
+        block_rows = item_rows * max(1, self.dataset.source.chunk_rows // (item_rows * self.global_size))
+        gathered_rows = block_rows * self.global_size * (1 if whole is None else _BLOCKS_PER_GATHER)
+        for block in rebatch(later_rows(tables, skip * round_rows), gathered_rows):
             for own in self._share(block):
                 table = own if whole is None else take(whole, own["row"].to_numpy())
-                yield to_arrays(table, rows.nullable), len(table)
+                for start in range(0, max(len(table), 1), block_rows):
+                    part = table.slice(start, block_rows)
+                    yield rows.to_arrays(part), len(part)
 
     def _share(self, block: pa.Table) -> Iterator[pa.Table]:
         workers, rank = self.global_size, self.global_rank

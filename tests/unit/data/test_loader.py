@@ -145,6 +145,32 @@ def test_iterating_gives_features_and_targets(targets):
         assert labels is None
 
 
+@pytest.mark.parametrize(("batch_size", "workers"), [(70, 1), (109, 11)])
+def test_tensors_equal_the_arrays(datasets, batch_size, workers):
+    loader = Loader(
+        datasets["memory"], batch_size, schema=SCHEMA, global_size=workers, global_rank=workers - 1
+    )
+    for (features, _), arrays in zip(
+        loader.batches(2, 5, 1), loader.arrays(SCHEMA, epoch=2, seed=5, skip=1), strict=True
+    ):
+        arrays["name"] = np.array([name.encode() for name in arrays["name"]], object)
+        np.testing.assert_equal({key: tensor.numpy() for key, tensor in features.items()}, arrays)
+
+
+def test_long_columns_of_repeated_strings(monkeypatch):
+    monkeypatch.setattr("martlet.models.data.sources.CHUNK_VALUES", 2**21)
+    rows = range(70_000)
+    data = {
+        "row": rows,
+        "name": [f"n{row % 9}" for row in rows],
+        "tags": [["a", str(row % 3)] for row in rows],
+    }
+    schema = SCHEMA[["row", "name"]] + ColumnSchema("tags", Tags.CATEGORICAL, dtype=str, is_list=True)
+    read = read_rows(Loader(data, 4096).arrays(schema))
+    assert sorted(read["row"]) == list(rows)
+    assert all(read[name] == [data[name][row] for row in read["row"]] for name in ("name", "tags"))
+
+
 def test_transforms_apply_in_order():
     loader = Loader({"user": [1, 2]}, 2, shuffle=False, transforms=[lambda x, _: (x, x["user"] + 1)])
     assert loader.map(lambda x, y: (x, y * 10)).peek()[1].numpy().tolist() == [20, 30]
