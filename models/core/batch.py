@@ -16,12 +16,14 @@ class Scored(NamedTuple):
         targets: The labels, shaped for the loss, with a harmless value where one is missing.
         weights: One weight a row for the loss and the weighted metrics, or None.
         mask: 1 for each row that has a label and 0 for the others, or None.
+        rows: Where there is a label for each step of a sequence, the row of the batch that each is from.
     """
 
     predictions: Any
     targets: Any
     weights: tf.Tensor | None = None
     mask: tf.Tensor | None = None
+    rows: tf.Tensor | None = None
 
 
 class BatchContext:

@@ -65,7 +65,12 @@ def trace_chain(layers: Iterable[keras.Layer], available: set[str]) -> tuple[set
 def _declared(layer: keras.Layer) -> Schema:
     """Return the columns that the readers inside a layer name. Containers only pass columns along."""
     columns: dict[str, Any] = {}
-    for part in walk(layer):
-        if not hasattr(part, "trace_columns") and getattr(part, "input_schema", None) is not None:
+    parts = walk(layer)
+    # A shared table lists all the columns that use it, so the block that holds it says which are read.
+    holders = {id(part): part.tables for part in parts if isinstance(vars(part).get("tables"), tuple)}
+    held = {id(table) for tables in holders.values() for table in tables}
+    for part in parts:
+        reads = id(part) in holders or not (id(part) in held or hasattr(part, "trace_columns"))
+        if reads and getattr(part, "input_schema", None) is not None:
             columns |= as_schema(part.input_schema).column_schemas
     return Schema(columns)
