@@ -154,6 +154,9 @@ def _in_brackets(cells: pa.Array) -> bool:
 
 def _parse_bracketed(name: str, cells: pa.Array) -> pa.ListArray:
     """Read lists as pandas writes them: `[1, 2]` and `['a', 'b']`, or without commas from NumPy arrays."""
+    cells = pc.replace_substring_regex(
+        cells, r"""np\.\w+\(('[^']*'|"[^"]*"|[^()]*)\)""", r"\1"
+    )  # np.int64(1)
     numbers = pc.match_substring_regex(cells, r"^\[[-+\d.ena\s]*\]$")
     cells = pc.if_else(numbers, pc.replace_substring_regex(cells, r"([^\s\[])\s+", r"\1,"), cells)
     cells = pc.replace_substring_regex(cells, r"""(['"])\s+(['"])""", r"\1, \2")

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -178,7 +179,7 @@ def without_missing(cells: pa.Array, options: CsvOptions) -> pa.Array:
     """Turn empty cells, and the user's `na_values`, into nulls."""
     marks = [options.na_values] if isinstance(options.na_values, str) else options.na_values
     missing = pc.is_in(cells, pa.array(["", *map(str, marks)])) if marks else pc.equal(cells, "")
-    return pc.if_else(missing, None, cells) if pc.any(missing).as_py() else cells
+    return _nulled(cells, missing)
 
 
 def dtype_kind(name: str, dtype: object) -> str:
@@ -201,7 +202,14 @@ def _is_missing(cells: pa.Array) -> pa.Array:
 
 
 def _blanked(cells: pa.Array) -> pa.Array:
-    return pc.if_else(_is_missing(cells), None, cells)
+    return _nulled(cells, _is_missing(cells))
+
+
+def _nulled(cells: pa.Array, where: pa.Array) -> pa.Array:
+    if not pc.any(where).as_py():
+        return cells
+    # Not `if_else(where, None, cells)`, which garbles strings in pyarrow 14.
+    return cells.take(pc.if_else(where, None, pa.array(np.arange(len(cells)))))
 
 
 def _to_number(cells: pa.Array, kind: pa.DataType) -> pa.Array:

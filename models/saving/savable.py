@@ -15,6 +15,7 @@ from martlet.embeddings.state.export import write_export
 from martlet.embeddings.state.loading import holds_state, locate, open_state
 from martlet.embeddings.state.model_state import all_or_nothing, compiled_optimizer, naming
 from martlet.models.saving import keras_files, pickling
+from martlet.models.saving.signature_names import signature_names, with_signature_names
 
 PathLike = str | os.PathLike
 
@@ -29,6 +30,10 @@ class SavableModel(internals.CheckpointAware, keras.Model):
     def serving_specs(self) -> dict[str, tf.TensorSpec]:
         """The inputs of the export's signature."""
         raise NotImplementedError
+
+    def signature_names(self) -> dict[str, str]:
+        """The name that each input has in the export's signature, where `user id` becomes `user_id`."""
+        return signature_names(self.serving_specs())
 
     def serve(self, inputs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         """The export's outputs for those inputs."""
@@ -82,8 +87,12 @@ class SavableModel(internals.CheckpointAware, keras.Model):
             raise ValueError(f"format: a model with tables exports only as 'tf_saved_model', not {format!r}.")
         self.ensure_built()
         notes = {"config": internals.config_json(self)} if include_optimizer else None
-        path, specs = _writable(filepath), [self.serving_specs()]
-        write_export(self, path, self.serve, specs, include_optimizer, notes, self.extra_signatures())
+        path, specs = _writable(filepath), [with_signature_names(self.serving_specs())]
+        extras = {
+            name: (function, with_signature_names(inputs))
+            for name, (function, inputs) in self.extra_signatures().items()
+        }
+        write_export(self, path, self.serve, specs, include_optimizer, notes, extras)
 
     @classmethod
     def load(

@@ -98,3 +98,21 @@ def test_they_read_our_folders(frame, theirs, tmp_path, inferred, removed):
     assert data.schema["vector"].shape.as_tuple[1] == 2 and data.schema["seen"].is_ragged
     assert encoded(data.to_ddf().compute(), schema) == encoded(frame, schema)
     assert mm.Dataset(data).schema == schema
+
+
+def test_a_model_takes_their_objects(frame, theirs):
+    data = merlin_io.Dataset(frame, npartitions=2, schema=theirs)
+    inputs = mm.InputBlock(theirs, continuous=merlin.Tags.CONTINUOUS)
+    model = mm.Model(inputs, mm.MLPBlock([8]), mm.BinaryOutput(theirs["click"]))
+    model.compile("adam")
+    model.fit(data, validation_data=data, batch_size=16, verbose=0)
+    assert sorted(model.tables["people"].keys()) == list(range(7))
+    np.testing.assert_array_equal(model.predict(data), model.predict(frame))
+
+
+@pytest.mark.parametrize("name", ["DLRMModel", "DCNModel", "WideAndDeepModel", "TwoTowerModel"])
+def test_ready_models_take_their_schema(frame, theirs, name):
+    model = getattr(mm, name)(theirs.without(["hash"]))
+    model.compile("adam")
+    history = model.fit(merlin_io.Dataset(frame, schema=theirs), batch_size=16, verbose=0).history
+    assert np.isfinite(history["loss"]).all()

@@ -118,6 +118,7 @@ def test_a_column_in_doubt_is_never_guessed(read, cells, message, options, expec
         ([str(2**64), "1"], [str(2**64), "1"]),
         (["[1, 2]", "[]", "", "[ 3 40  5]"], [[1, 2], [], None, [3, 40, 5]]),
         (["['a, b', 'c']", "['007' 'd']"], [["a, b", "c"], ["007", "d"]]),
+        (["[np.int64(1), np.int64(2)]"], [[1, 2]]),
         (["[REC]", "Up"], ["[REC]", "Up"]),
     ],
 )
