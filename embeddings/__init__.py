@@ -1,10 +1,16 @@
 """Dynamic embedding tables: `import martlet.embeddings as de`."""
 
+from martlet.embeddings import callbacks, workers
+from martlet.embeddings.averaging import DistributedOptimizer, shard_batches
+from martlet.embeddings.callbacks import table_statistics
+from martlet.embeddings.optimizers import RowwiseAdagrad
+from martlet.embeddings.state.delta import load_delta, save_delta
+from martlet.embeddings.state.shards import gather_table
 from martlet.embeddings.features import Feature, lookup, uncounted
 from martlet.embeddings.interaction import dot_interaction
-from martlet.embeddings.layer import TABLE_OPTIONS, DynamicEmbedding, embedding_layers
+from martlet.embeddings.layer import TABLE_OPTIONS, DynamicEmbedding, HvdAllToAllEmbedding, embedding_layers
 from martlet.embeddings.state.export import export
-from martlet.embeddings.state.loading import load_weights, warm_start
+from martlet.embeddings.state.loading import load_weights, save_weights, warm_start
 from martlet.embeddings.table import Table
 
 __all__ = [
@@ -19,4 +25,15 @@ __all__ = [
     "lookup",
     "uncounted",
     "warm_start",
+    "callbacks",
+    "workers",
+    "DistributedOptimizer",
+    "shard_batches",
+    "table_statistics",
+    "RowwiseAdagrad",
+    "load_delta",
+    "save_delta",
+    "gather_table",
+    "HvdAllToAllEmbedding",
+    "save_weights",
 ]

@@ -13,7 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from martlet.embeddings import internals, native, ops
+from martlet.embeddings import internals, native, ops, sharded, workers
+from martlet.embeddings.averaging import Averaging
 from martlet.embeddings.optimizers import rule_for
 from martlet.embeddings.table import Table
 
@@ -50,7 +51,7 @@ class Anchor(keras.Variable):
         self._check(optimizers)
         tickets = tf.convert_to_tensor(value)
         target = ops.Target(0, self.optimizer is None or internals.decays(self.optimizer, self))
-        finite, _ = ops.update([], [], {self.table: tickets}, [self.own_optimizer()], {self.table: target})
+        finite, _ = sharded.update([], [], {self.table: tickets}, [self.own_optimizer()], {self.table: target})
         report = f"Table {self.table.name!r} skipped a step whose gradient was not finite."
 
         def warn() -> None:
@@ -60,6 +61,10 @@ class Anchor(keras.Variable):
         return value
 
     def _check(self, optimizers: list[keras.Optimizer]) -> None:
+        remedy = "Wrap a plain Keras optimizer in `de.DistributedOptimizer`."
+        workers.refuse_horovod_optimizer(optimizers[-1], remedy)
+        if self.table.workers > 1 and not isinstance(optimizers[-1], Averaging):
+            raise ValueError(f"optimizer: with several workers, gradients must be averaged. {remedy}")
         refused = [
             name for optimizer in optimizers for name in _UNSUPPORTED if getattr(optimizer, name, None)
         ]
@@ -85,10 +90,10 @@ def anchored_lookup(matrices: Sequence[ops.Matrix], anchors: dict[Table, Anchor]
     @tf.custom_gradient
     def with_gradient(*_: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., list[tf.Tensor]]]:
         def backward(*gradients: Any) -> list[tf.Tensor]:
-            staged = ops.stage(matrices, [tf.convert_to_tensor(gradient) for gradient in gradients])
+            staged = sharded.stage(matrices, [tf.convert_to_tensor(gradient) for gradient in gradients])
             tickets = dict(zip(ops.tables_of(matrices), staged, strict=True))
             return [tickets[table] for table in anchors]
 
-        return ops.lookup(matrices), backward
+        return sharded.lookup(matrices), backward
 
     return with_gradient(*(tf.convert_to_tensor(anchor) for anchor in anchors.values()))

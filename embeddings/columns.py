@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import tensorflow as tf
 
 from martlet.embeddings import native
 
 KEY_DTYPES = ("int64", "uint64", "string")
+VALUE_DTYPES = {name: tf.as_dtype(name).as_numpy_dtype for name in ("float32", "bfloat16", "float16")}
 COUNT, SEEN, CHANGED = range(3)  # the columns of `counters`
 
 
@@ -51,21 +53,6 @@ class Columns:
         offsets = np.concatenate([np.zeros(1, np.uint64), self.keys])
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(self.text)]
         return pa.Array.from_buffers(pa.large_binary(), len(self), buffers).to_numpy(zero_copy_only=False)
-
-
-def shapes(size: int, dim: int, slot_count: int) -> dict[str, tuple[tuple[int, ...], str]]:
-    """The shape and type of each column but the text, in the order of `Columns.arrays`."""
-    return {
-        "keys": ((size,), "<u8"),
-        "counters": ((size, 3), "<u4"),
-        "rows": ((size, dim), "<f4"),
-        "slots": ((size, slot_count, dim), "<f4"),
-        "marks": ((size,), "u1"),
-    }
-
-
-def empty_columns(size: int, dim: int, slot_count: int) -> Columns:
-    return Columns(**{name: np.empty(*spec) for name, spec in shapes(size, dim, slot_count).items()})
 
 
 def key_array(keys: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from martlet.embeddings import internals, native, ops, serving
+from martlet.embeddings import internals, native, ops, serving, sharded
 from martlet.embeddings.anchor import anchored_lookup
 from martlet.embeddings.columns import key_array
 from martlet.embeddings.tape import TableTape
@@ -97,12 +97,12 @@ def _read(matrices: list[list[ops.Bags]], features: Sequence[Feature]) -> list[t
         ]
     if internals.in_save_context():
         return serving.lookup(matrices)
-    if tape := TableTape.current():
+    if not sharded.is_sharded(ops.tables_of(matrices)) and (tape := TableTape.current()):
         return tape.lookup(matrices)
     anchors = {f.layer.table: f.layer.anchor for f in features if f.layer.trainable}
     if anchors and (tf.inside_function() or internals.could_possibly_record()):
         return anchored_lookup(matrices, anchors)
-    return ops.lookup(matrices)
+    return sharded.lookup(matrices)
 
 
 def _width(matrix: ops.Matrix) -> int:

@@ -1,5 +1,6 @@
 """`DynamicEmbedding`: a table as a Keras layer."""
 
+import dataclasses
 import random
 import weakref
 from typing import Any
@@ -8,15 +9,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from martlet.embeddings import internals
+from martlet.embeddings import internals, workers
 from martlet.embeddings.anchor import Anchor
 from martlet.embeddings.features import Feature, as_tensor, check_combiner, check_id_dtype, lookup
+from martlet.embeddings.limits import Limits
 from martlet.embeddings.optimizers import own_optimizer
 from martlet.embeddings.serving import serving_table
 from martlet.embeddings.state import doors
 from martlet.embeddings.table import Table
 
-TABLE_OPTIONS = ("optimizer", "seed", "padding_id")
+TABLE_OPTIONS = ("optimizer", "seed", "padding_id", *(field.name for field in dataclasses.fields(Limits)))
 
 _exposed: "weakref.WeakKeyDictionary[keras.Layer, weakref.WeakSet]" = weakref.WeakKeyDictionary()
 
@@ -35,6 +37,12 @@ class DynamicEmbedding(internals.ExportAware):
         padding_id: An id that stands for no id. It reads zeros, and pooling leaves it out.
         optimizer: The table's own. Without one it follows an `mm.Model`'s, and elsewhere uses Adam.
         seed: With the key, it decides a new row.
+        min_count: A key gets a row at this many sightings. Until then it reads and trains the default row.
+        max_size: The most keys to keep after each step. Those of that step always stay.
+        eviction: Which keys go first: the least recently ("lru") or least often ("lfu") seen.
+        ttl_steps: A key goes after this many steps without a sighting.
+        value_dtype: How rows are stored: "float32", "bfloat16" or "float16". Slots stay float32.
+        max_waiting: The most keys whose sightings are counted towards `min_count`.
         key_dtype: "int64", "uint64" or "string". By default, that of the first ids.
         table_name: Saved with the table, so that loading it into another one is an error.
     """
@@ -47,6 +55,12 @@ class DynamicEmbedding(internals.ExportAware):
         padding_id: int | str | None = None,
         optimizer: Any = None,
         seed: int | None = None,
+        min_count: int = 1,
+        max_size: int | None = None,
+        eviction: str = "lru",
+        ttl_steps: int | None = None,
+        value_dtype: str = "float32",
+        max_waiting: int = Limits.max_waiting,
         key_dtype: str | None = None,
         table_name: str | None = None,
         **kwargs: Any,
@@ -65,7 +79,8 @@ class DynamicEmbedding(internals.ExportAware):
         table_name = (
             kwargs.get("name") if table_name is None else table_name
         )  # Automatic names differ by run.
-        self.table = Table(dim, self.initializer, seed, key_dtype, table_name or None)
+        limits = Limits(min_count, max_size, eviction, ttl_steps, value_dtype, max_waiting)
+        self.table = Table(dim, self.initializer, workers.from_first(seed), key_dtype, table_name or None, limits)
         self.dim = self.table.dim
         with keras.name_scope(self.name):
             self.anchor = Anchor(self.table, self.optimizer)
@@ -118,6 +133,7 @@ class DynamicEmbedding(internals.ExportAware):
             "padding_id": self.padding_id,
             "optimizer": keras.saving.serialize_keras_object(self.optimizer),
             "seed": self.table.settings.seed,
+            **dataclasses.asdict(self.table.limits),
             "key_dtype": self.table.key_dtype,
             "table_name": self.table.name or "",
         }
@@ -160,6 +176,11 @@ class DynamicEmbedding(internals.ExportAware):
             if self not in (known := _exposed.setdefault(model, weakref.WeakSet())):
                 known.add(self)
                 doors.expose_to_checkpoints(model)
+
+
+@keras.saving.register_keras_serializable(package="martlet")
+class HvdAllToAllEmbedding(DynamicEmbedding):
+    """`DynamicEmbedding`, under TFRA's name. Under `horovodrun`, every table is shared out among the workers."""
 
 
 def embedding_layers(model: keras.Layer) -> list[DynamicEmbedding]:

@@ -10,6 +10,7 @@ import tensorflow as tf
 MOST_DIM = 1 << 16
 TICKETS = 256
 KEY, MISSING, DEFAULT, PADDING = range(4)  # what stands at a position, beside or instead of a key
+RECORDS, PENDING, WAITING, REMOVED, WAITING_REMOVED = range(5)  # the parts of a snapshot
 
 
 class Initializer(ctypes.Structure):
@@ -25,8 +26,9 @@ class Settings(ctypes.Structure):
         ("initializer", Initializer),
         ("clock", ctypes.c_uint32),
         ("seed", ctypes.c_uint64),
-        ("step", ctypes.c_int64),
-        ("slot_step", ctypes.c_int64),
+        *((name, ctypes.c_int64) for name in ("step", "slot_step", "inserted", "evicted")),
+        *((name, ctypes.c_int64) for name in ("min_count", "max_waiting", "max_size", "ttl_steps")),
+        *((name, ctypes.c_int32) for name in ("policy", "value_type", "worker", "workers")),
     )
 
 

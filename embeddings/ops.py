@@ -50,7 +50,7 @@ class Target(NamedTuple):
     decays: bool = True  # False after `exclude_from_weight_decay`
 
 
-def _features(matrices: Sequence[Matrix], tables: Sequence[Table]) -> dict[str, Any]:
+def arguments(matrices: Sequence[Matrix], tables: Sequence[Table]) -> dict[str, Any]:
     native.follow_thread_setting()
     internals.mark_unsaveable(
         "This function was traced with a live table in it. Export the model, or a new tf.function around it."
@@ -87,8 +87,12 @@ def tables_of(matrices: Sequence[Matrix]) -> list[Table]:
 def lookup(matrices: Sequence[Matrix]) -> list[tf.Tensor]:
     with tf.device("CPU"):
         outputs, counts = native.ops.martlet_lookup(
-            **_features(matrices, tables_of(matrices)), matrix_count=len(matrices)
+            **arguments(matrices, tables_of(matrices)), matrix_count=len(matrices)
         )
+    return finish_lookup(matrices, outputs, counts)
+
+
+def finish_lookup(matrices: Sequence[Matrix], outputs: Sequence[tf.Tensor], counts: tf.Tensor) -> list[tf.Tensor]:
     for output, matrix in zip(outputs, matrices, strict=True):
         first = matrix[0]
         rows = first.ids.shape.num_elements() if first.offsets is None else None
@@ -101,7 +105,7 @@ def stage(matrices: Sequence[Matrix], gradients: Sequence[tf.Tensor]) -> list[tf
     """Leave gradients with their tables, and return a one-hot ticket for each of `tables_of(matrices)`."""
     tables = tables_of(matrices)
     with tf.device("CPU"):
-        tickets = native.ops.martlet_stage(**_features(matrices, tables), gradients=gradients, scale=1.0)
+        tickets = native.ops.martlet_stage(**arguments(matrices, tables), gradients=gradients, scale=1.0)
     tickets.set_shape((len(tables), native.TICKETS))
     return tf.unstack(tickets)
 
@@ -123,7 +127,7 @@ def update(
     tables = list(dict.fromkeys([*targets, *tables_of(matrices)]))  # A frozen one may share a matrix.
     with tf.device("CPU"):
         finite, squares = native.ops.martlet_update(
-            **_features(matrices, tables),
+            **arguments(matrices, tables),
             gradients=gradients,
             scale=scale,
             tickets=[tickets[table] * scale for table in tables if table in tickets],

@@ -16,8 +16,17 @@ SLOTS = {
     "rmsprop_centered": ("velocity", "average_gradient"),
     "rmsprop_centered_momentum": ("velocity", "momentum", "average_gradient"),
     "ftrl": ("accumulator", "linear"),
+    "rowwise_adagrad": ("accumulator",),
 }
 ALGORITHMS = tuple(SLOTS)
+
+
+@keras.saving.register_keras_serializable(package="martlet")
+class RowwiseAdagrad(keras.optimizers.Adagrad):
+    """Adagrad that keeps one accumulator for each row of a table: the mean of its squared gradients.
+
+    That nearly halves a table's memory. Dense weights get plain Adagrad.
+    """
 
 
 class Rule(NamedTuple):
@@ -63,7 +72,8 @@ def _algorithm(o: keras.Optimizer) -> tuple[str, dict[str, float]]:
     if follows(keras.optimizers.SGD):
         return "momentum" if o.momentum else "sgd", {"momentum": o.momentum, "nesterov": o.nesterov}
     if follows(keras.optimizers.Adagrad):
-        return "adagrad", {"epsilon": o.epsilon, "initial_accumulator": o.initial_accumulator_value}
+        name = "rowwise_adagrad" if isinstance(o, RowwiseAdagrad) else "adagrad"
+        return name, {"epsilon": o.epsilon, "initial_accumulator": o.initial_accumulator_value}
     if follows(keras.optimizers.Adam):
         settings = {"epsilon": o.epsilon, "mean_rate": 1 - o.beta_1, "square_rate": 1 - o.beta_2}
         return "amsgrad" if o.amsgrad else "adam", settings

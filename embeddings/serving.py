@@ -4,13 +4,14 @@ import uuid
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import numpy as np
 import tensorflow as tf
 
 from martlet.embeddings import internals, native, ops
-from martlet.embeddings.columns import Columns
+from martlet.embeddings.columns import VALUE_DTYPES, Columns
+from martlet.embeddings.quantized import dequantize, quantize
 from martlet.embeddings.snapshot import Snapshot
 from martlet.embeddings.table import Table
 
@@ -19,6 +20,22 @@ DEFAULT_ROW, MISSING_ROW, FIRST_KEY_ROW = range(3)
 # A copy lasts only as long as an export, or a graph traced for one, holds it.
 _copies: "weakref.WeakValueDictionary[tuple, ServingTable]" = weakref.WeakValueDictionary()
 _held_by_graphs: "weakref.WeakKeyDictionary[tf.Graph, list[ServingTable]]" = weakref.WeakKeyDictionary()
+_quantized: set[int] = set()  # handles of the tables that are being exported in int8
+
+
+@contextmanager
+def quantized(tables: Sequence[Table]) -> Iterator[None]:
+    """Within the block, the stock-op copies of these tables hold int8 rows."""
+    handles = {table.handle for table in tables}
+    _quantized.update(handles)
+    try:
+        yield
+    finally:
+        _quantized.difference_update(handles)
+
+
+def _copy_key(table: Table) -> tuple:
+    return table.handle, table.version, table.handle in _quantized
 
 
 def with_row_numbers(chunks: Iterable[Columns]) -> Iterator[tuple[Columns, np.ndarray]]:
@@ -38,15 +55,18 @@ class ServingTable(tf.saved_model.experimental.TrackableResource):
         super().__init__(device="CPU")
         self.shared_name = f"martlet_{uuid.uuid4().hex}"
         self.key_type = tf.string if table.key_dtype == "string" else tf.int64
-        _copies[table.handle, table.version] = self
+        self.row_type = np.int8 if table.handle in _quantized else VALUE_DTYPES[table.limits.value_dtype]
+        _copies[_copy_key(table)] = self
 
     def fill(self, snapshot: Snapshot) -> Iterator[Columns]:
         """Take the snapshot's rows, passing each chunk on for whoever saves the rest of it."""
-        rows = np.empty((FIRST_KEY_ROW + snapshot.size, snapshot.settings.dim), np.float32)
+        in_int8 = self.row_type == np.int8
+        rows = np.empty((FIRST_KEY_ROW + snapshot.size, snapshot.settings.dim + in_int8), self.row_type)
         keys = np.full(len(rows), b"" if self.key_type == tf.string else 0, self.key_type.as_numpy_dtype)
         has_missing_row = False
         for chunk, numbers in with_row_numbers(snapshot.records()):
-            rows[numbers], keys[numbers] = chunk.rows, chunk.key_values("int64")
+            rows[numbers] = quantize(chunk.arrays()["rows"]) if in_int8 else chunk.rows
+            keys[numbers] = chunk.key_values("int64")
             has_missing_row |= MISSING_ROW in numbers
             yield chunk
         if not has_missing_row:
@@ -72,6 +92,10 @@ class ServingTable(tf.saved_model.experimental.TrackableResource):
             table_handle=self.resource_handle, keys=self.keys, values=numbers
         )
 
+    def as_floats(self, stored: tf.Tensor) -> tf.Tensor:
+        """Some or all of `rows`, in float32."""
+        return dequantize(stored) if self.row_type == np.int8 else tf.cast(stored, tf.float32)
+
     def read(self, bags: ops.Bags) -> tf.Tensor:
         ids = bags.ids if bags.ids.shape.rank == 1 else tf.reshape(bags.ids, [-1])
         if ids.dtype == tf.uint64:
@@ -86,7 +110,7 @@ class ServingTable(tf.saved_model.experimental.TrackableResource):
         marks = None if bags.marks is None else tf.reshape(bags.marks, [-1])
         if marks is not None:
             numbers = tf.where(tf.equal(marks, native.MISSING), tf.constant(MISSING_ROW, tf.int64), numbers)
-        rows = self.rows.sparse_read(numbers)
+        rows = self.as_floats(self.rows.sparse_read(numbers))
         if bags.combiner:
             return pool(rows, bags.offsets, marks, bags.combiner)
         return rows if marks is None else tf.where(tf.equal(marks, native.PADDING)[:, None], 0.0, rows)
@@ -102,7 +126,7 @@ def serving_table(table: Table) -> ServingTable:
                 pass
         return copy
 
-    copy = _copies.get((table.handle, table.version))
+    copy = _copies.get(_copy_key(table))
     if copy is None:
         with ThreadPoolExecutor(1) as thread:  # Variables cannot be made in a thread that is saving.
             copy = thread.submit(make).result()

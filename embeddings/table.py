@@ -12,9 +12,10 @@ import keras
 import numpy as np
 import pandas as pd
 
-from martlet.embeddings import native
+from martlet.embeddings import native, workers
 from martlet.embeddings.columns import COUNT, KEY_DTYPES, SEEN, Columns, key_array, key_columns
 from martlet.embeddings.initializers import native_initializer
+from martlet.embeddings.limits import Limits
 from martlet.embeddings.optimizers import ALGORITHMS, SLOTS
 from martlet.embeddings.snapshot import Snapshot
 
@@ -24,7 +25,8 @@ _loading = threading.local()
 class Table:
     """Rows by key, growing as training meets new keys. A `DynamicEmbedding` layer owns one.
 
-    Keys are integers or strings, whichever come first. Results are sorted by key.
+    Keys are integers or strings, whichever come first. Results are sorted by key. With several
+    workers it is this worker's shard, and `de.gather_table` gives the whole.
     """
 
     def __init__(
@@ -34,13 +36,15 @@ class Table:
         seed: int = 0,
         key_dtype: str | None = None,
         name: str | None = None,
+        limits: Limits | None = None,
     ):
         if isinstance(dim, bool) or not isinstance(dim, int | np.integer) or not 1 <= dim <= native.MOST_DIM:
             raise ValueError(f"dim must be a whole number from 1 to {native.MOST_DIM}, not {dim!r}")
         if key_dtype not in (None, *KEY_DTYPES):
             raise ValueError(f"key_dtype must be one of {KEY_DTYPES} or None, not {key_dtype!r}")
         law = native_initializer(keras.initializers.get(initializer))
-        self._open(native.Settings(dim=int(dim), initializer=law, seed=seed % 2**64), key_dtype, name)
+        fields = (limits or Limits()).as_settings() | {"worker": workers.rank(), "workers": workers.size()}
+        self._open(native.Settings(dim=int(dim), initializer=law, seed=seed % 2**64, **fields), key_dtype, name)
 
     @classmethod
     def from_settings(cls, settings: native.Settings, key_dtype: str | None, name: str | None) -> "Table":
@@ -56,10 +60,10 @@ class Table:
         self._replacements = 0
         weakref.finalize(self, native.call, "drop", self.handle).atexit = False
 
-    def _describe(self) -> tuple[native.Settings, int, int]:
-        settings, size, nbytes = native.Settings(), ctypes.c_int64(), ctypes.c_int64()
-        native.call("describe", self.handle, settings, size, nbytes)
-        return settings, size.value, nbytes.value
+    def _describe(self) -> tuple[native.Settings, int, int, int]:
+        settings, size, nbytes, waiting = native.Settings(), *(ctypes.c_int64() for _ in range(3))
+        native.call("describe", self.handle, settings, size, nbytes, waiting)
+        return settings, size.value, nbytes.value, waiting.value
 
     def __len__(self) -> int:
         return self._describe()[1]
@@ -72,6 +76,21 @@ class Table:
     @property
     def settings(self) -> native.Settings:
         return self._describe()[0]
+
+    @property
+    def limits(self) -> Limits:
+        return Limits.of(self.settings)
+
+    @property
+    def workers(self) -> int:
+        """How many workers share the table's keys."""
+        return self.settings.workers or 1
+
+    def statistics(self) -> dict[str, int]:
+        """Its "rows" and "bytes", the keys "inserted" and "evicted" so far, and those "waiting" for a row."""
+        settings, rows, nbytes, waiting = self._describe()
+        totals = {"inserted": settings.inserted, "evicted": settings.evicted}
+        return {"rows": rows, "bytes": nbytes, **totals, "waiting": waiting}
 
     @property
     def step(self) -> int:
@@ -122,6 +141,13 @@ class Table:
     def _find(self, keys: Any, counters: bool) -> tuple[Columns, tuple[int, ...]]:
         keys = key_array(keys)
         columns = self._columns(keys)
+        if self.workers > 1:
+            native.call("count_foreign", self.handle, columns.pointers(), foreign := ctypes.c_int64())
+            if foreign.value:
+                raise ValueError(
+                    f"keys: other workers hold some of them. Read table {self.name!r} through its layer, or "
+                    "`de.gather_table`, on every worker."
+                )
         if counters:
             columns.counters = np.empty((keys.size, 3), np.uint32)
         else:
@@ -173,10 +199,14 @@ class Table:
             raise ValueError(
                 f"evict needs max_size >= 0 and policy 'lru' or 'lfu', not {max_size} and {policy!r}"
             )
+        max_size = (max_size + self.workers - 1 - self.settings.worker) // self.workers
         records = self.records("counters")
         order = np.argsort(records["counters"][:, SEEN if policy == "lru" else COUNT], kind="stable")
         leaving = records["keys"][order[: max(len(order) - max_size, 0)]]
         self.remove(leaving)
+        settings = self.settings
+        settings.evicted += len(leaving)
+        native.call("adopt", self.handle, settings, 0)
         return len(leaving)
 
     def keys(self) -> np.ndarray:
@@ -207,11 +237,15 @@ class Table:
                 joined["keys"] = np.array([key.decode() for key in joined["keys"]], object)
         return {name: array[order] for name, array in joined.items()}
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.handle, self.name, self.key_dtype)
+    def snapshot(self, changes: bool = False) -> Snapshot:
+        return Snapshot(self.handle, self.name, self.key_dtype, changes)
 
-    def put(self, columns: Columns, pending: bool = False) -> None:
-        native.call("put_pending" if pending else "put", self.handle, columns.pointers())
+    def start_delta(self) -> None:
+        """From now on, keep track of what changes."""
+        native.call("start_delta", self.handle)
+
+    def put(self, columns: Columns, part: int = native.RECORDS) -> None:
+        native.call("put", self.handle, part, columns.pointers())
 
     def replace(self, other: "Table") -> None:
         """Exchange contents with `other`, at once. Traced functions see the new ones."""

@@ -54,13 +54,14 @@ MARTLET_API martlet_swap(int64_t first, int64_t second) {
   return guarded([&] { swap_tables(first, second); });
 }
 
-MARTLET_API martlet_describe(int64_t handle, Settings* settings, int64_t* size, int64_t* bytes) {
+MARTLET_API martlet_describe(int64_t handle, Settings* settings, int64_t* size, int64_t* bytes, int64_t* waiting) {
   return guarded([&] {
     const auto table = get_table(handle);
     std::shared_lock lock(table->mutex);
     *settings = table->settings();
     *size = table->size();
     *bytes = table->bytes();
+    *waiting = table->waiting ? table->waiting->size() : 0;
   });
 }
 
@@ -73,28 +74,45 @@ MARTLET_API martlet_lookup(int64_t handle, Columns* columns) {
   });
 }
 
-MARTLET_API martlet_put(int64_t handle, const Columns* columns) {
-  return changing(handle, [&](Table& table) { put(table, *columns); });
+MARTLET_API martlet_count_foreign(int64_t handle, const Columns* columns, int64_t* count) {
+  return guarded([&] {
+    const auto table = get_table(handle);
+    const ColumnKeys given(*columns, columns->text != nullptr);
+    for (size_t i = 0; i < columns->size; ++i) *count += !table->owns(given.keys.bits[i]);
+  });
 }
 
-MARTLET_API martlet_put_pending(int64_t handle, const Columns* columns) {
-  return changing(handle, [&](Table& table) { put_pending(table, *columns); });
+MARTLET_API martlet_put(int64_t handle, int64_t part, const Columns* columns) {
+  return changing(handle, [&](Table& table) { restore(table, Part(part), *columns); });
+}
+
+MARTLET_API martlet_adopt(int64_t handle, const Settings* saved, int64_t drop_pending) {
+  return changing(handle, [&](Table& table) {
+    table.adopt(*saved);
+    if (drop_pending) table.pending.clear();
+  });
+}
+
+MARTLET_API martlet_start_delta(int64_t handle) {
+  return changing(handle, [&](Table& table) { table.start_delta(); });
 }
 
 MARTLET_API martlet_remove(int64_t handle, const Columns* columns) {
   return changing(handle, [&](Table& table) { table.remove(ColumnKeys(*columns, columns->text != nullptr).keys); });
 }
 
-MARTLET_API martlet_snapshot_open(int64_t handle, Snapshot** snapshot, Settings* settings, int64_t* size) {
+MARTLET_API martlet_snapshot_open(int64_t handle, int64_t changes, Snapshot** snapshot, Settings* settings,
+                                  int64_t* size, int64_t* since) {
   return guarded([&] {
-    *snapshot = new Snapshot(get_table(handle));
+    *snapshot = new Snapshot(get_table(handle), changes);
+    *since = (*snapshot)->since();
     *settings = (*snapshot)->settings();
     *size = (*snapshot)->size();
   });
 }
 
-MARTLET_API martlet_snapshot_read(Snapshot* snapshot, int64_t pending, Columns* out) {
-  return guarded([&] { pending ? snapshot->read_pending(*out) : snapshot->read(*out); });
+MARTLET_API martlet_snapshot_read(Snapshot* snapshot, int64_t part, Columns* out) {
+  return guarded([&] { snapshot->read(Part(part), *out); });
 }
 
 MARTLET_API martlet_snapshot_close(Snapshot* snapshot) {

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from martlet.embeddings import internals
 from martlet.embeddings.state.frames import opened, read_frames, sealed, write_frames
+from martlet.embeddings.state.shards import gather_table
 from martlet.embeddings.state.table_format import read_table, table_payloads
 from martlet.embeddings.table import Table
 
@@ -17,7 +18,7 @@ TABLE_FRAMES = "table_frame_"
 
 
 def table_frames(table: Table) -> Iterator[np.ndarray]:
-    return map(np.concatenate, sealed(table_payloads(table.snapshot())))
+    return map(np.concatenate, sealed(table_payloads(gather_table(table).snapshot())))
 
 
 def load_table(table: Table, payloads: Iterator[np.ndarray]) -> None:
@@ -64,7 +65,7 @@ class TableWeight:
     def numpy(self) -> np.ndarray:
         """The whole table, as bytes."""
         buffer = io.BytesIO()
-        write_frames(buffer, table_payloads(self.table.snapshot()))
+        write_frames(buffer, table_payloads(gather_table(self.table).snapshot()))
         return np.frombuffer(buffer.getbuffer(), np.uint8)
 
     def assign(self, value: np.ndarray) -> None:

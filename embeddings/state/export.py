@@ -13,10 +13,12 @@ import tensorflow as tf
 from martlet.embeddings import internals
 from martlet.embeddings.columns import Columns
 from martlet.embeddings.layer import embedding_layers
-from martlet.embeddings.serving import ServingTable, serving_table, with_row_numbers
+from martlet.embeddings.serving import ServingTable, quantized, serving_table, with_row_numbers
 from martlet.embeddings.state.atomic import atomic_folder
+from martlet.embeddings.state.delta import start_delta
 from martlet.embeddings.state.frames import DamagedError, read_frames, write_frames
 from martlet.embeddings.state.model_state import ModelState, SavedState, model_variables
+from martlet.embeddings.state.shards import save_whole
 from martlet.embeddings.state.table_format import RowSource
 
 MARKER = "saved_model.pb"
@@ -28,7 +30,8 @@ def export(
     model: keras.Model,
     directory: str | os.PathLike,
     input_signature: Any = None,
-    include_optimizer: bool = True,
+    include_optimizer: bool | None = None,
+    quantize: str | None = None,
 ) -> None:
     """Export a Keras model with tables as a SavedModel that needs only TensorFlow.
 
@@ -38,6 +41,7 @@ def export(
     Args:
         input_signature: A list with the `tf.TensorSpec` of the model's inputs, or a list or dict of
             them. A functional model knows its own.
+        quantize: "int8" stores rows in a quarter of the space. Such an export is for serving only.
     """
     if input_signature is None:
         if not getattr(model, "inputs", None):
@@ -45,7 +49,7 @@ def export(
         inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
         input_signature = [keras.tree.map_structure(_spec_of, inputs)]
     write_export(
-        model, directory, lambda *inputs: model(*inputs, training=False), input_signature, include_optimizer
+        model, directory, lambda *inputs: model(*inputs, training=False), input_signature, include_optimizer, quantize
     )
 
 
@@ -60,9 +64,35 @@ def write_export(
     directory: str | os.PathLike,
     serve: Callable[..., Any],
     input_signature: Any,
+    include_optimizer: bool | None,
+    quantize: str | None,
+    notes: Callable[[], Any] = lambda: None,
+    extra_signatures: Callable[[], dict[str, Any]] = dict,
+) -> None:
+    if quantize not in (None, "int8"):
+        raise ValueError(f"quantize must be 'int8' or None, not {quantize!r}.")
+    if quantize and include_optimizer:
+        raise ValueError("A quantized export is for serving only: leave `include_optimizer` out.")
+    trains_on = not quantize and include_optimizer is not False
+    tables = [layer.table for layer in embedding_layers(model)]
+
+    def write() -> None:
+        with quantized(tables if quantize else []):
+            _write(model, directory, serve, input_signature, trains_on, notes() if trains_on else None, extra_signatures())
+
+    save_whole(tables, directory, write)
+    if trains_on:
+        start_delta(model)
+
+
+def _write(
+    model: keras.Model,
+    directory: str | os.PathLike,
+    serve: Callable[..., Any],
+    input_signature: Any,
     include_optimizer: bool,
-    notes: Any = None,
-    extra_signatures: dict[str, Any] | None = None,
+    notes: Any,
+    extra_signatures: dict[str, Any],
 ) -> None:
     tables = [layer.table for layer in embedding_layers(model)]
     root = tf.Module()
@@ -105,7 +135,7 @@ def open_export(directory: str | os.PathLike) -> Iterator[SavedState]:
             for chunk, numbers in with_row_numbers(chunks):
                 if numbers.max(initial=0) >= len(rows):
                     raise DamagedError("its variables do not belong to its training state")
-                chunk.rows = rows[numbers]
+                chunk.rows = rows[numbers].astype("float32", copy=False)
                 yield chunk
 
         return with_rows

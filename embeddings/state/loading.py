@@ -15,9 +15,9 @@ import keras
 
 from martlet.embeddings.layer import embedding_layers
 from martlet.embeddings.state import doors
+from martlet.embeddings.state.delta import start_delta
 from martlet.embeddings.state.export import MARKER, open_export
-from martlet.embeddings.state.frames import read_frames
-from martlet.embeddings.state.model_state import SavedState, all_or_nothing, naming
+from martlet.embeddings.state.model_state import ModelState, SavedState, all_or_nothing, naming, open_state_file
 from martlet.embeddings.state.table_format import read_table
 from martlet.embeddings.table import Table
 
@@ -45,12 +45,16 @@ def holds_state(path: Path) -> bool:
 
 @contextlib.contextmanager
 def open_state(path: Path) -> Iterator[SavedState]:
-    if path.is_dir():
-        with open_export(path) as state:
-            yield state
-    else:
-        with open(path, "rb") as file:
-            yield SavedState(read_frames(file))
+    with open_export(path) if path.is_dir() else open_state_file(path) as state:
+        yield state
+
+
+def save_weights(model: keras.Model, path: str | os.PathLike, notes: Any = None) -> None:
+    """Save weights, tables and optimizer state to a `.martlet` file. Workers write their shards in parallel."""
+    if Path(path).suffix != STATE_SUFFIX:
+        raise ValueError(f"{path}: the name must end in {STATE_SUFFIX}.")
+    ModelState(model, notes).write(Path(path))
+    start_delta(model)
 
 
 def load_weights(model: keras.Model, path: str | os.PathLike, skip_mismatch: bool = False) -> None:
@@ -71,6 +75,7 @@ def load_weights(model: keras.Model, path: str | os.PathLike, skip_mismatch: boo
         else:
             with open_state(path) as state:
                 state.restore(model)
+    start_delta(model)
 
 
 def warm_start(

@@ -1,19 +1,23 @@
 """All the state of a Keras model with tables: captured at one moment, and restored whole or not at all."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+import xxhash
 
-from martlet.embeddings import internals
+from martlet.embeddings import internals, workers
 from martlet.embeddings.columns import Columns
 from martlet.embeddings.layer import embedding_layers
-from martlet.embeddings.state.frames import DamagedError, Pieces, header, read_header
-from martlet.embeddings.state.table_format import RowSource, read_table, table_payloads
+from martlet.embeddings.state.frames import DamagedError, Pieces, as_bytes, header, read_frames, read_header
+from martlet.embeddings.state.shards import open_shard, write_sharded
+from martlet.embeddings.state.table_format import RowSource, SavedTable, build_table, table_payloads
 from martlet.embeddings.table import Table, restored_on_failure
 
 
@@ -21,6 +25,13 @@ def model_variables(model: keras.Model) -> list[keras.Variable]:
     """Weights, the state of dropout and the like, and the learning rates of tables' own optimizers."""
     own = [v for layer in embedding_layers(model) if layer.optimizer for v in layer.optimizer.variables]
     return [*{id(variable): variable for variable in model.variables}.values(), *own]
+
+
+def checksum(variables: Sequence[keras.Variable]) -> int:
+    digest = xxhash.xxh3_64()
+    for variable in variables:
+        digest.update(as_bytes(np.asarray(variable.numpy())).data)
+    return digest.intdigest()
 
 
 def compiled_optimizer(model: keras.Model) -> keras.Optimizer | None:
@@ -95,58 +106,96 @@ class ModelState:
     """Capturing is quick: tensors and tables copy only what training changes afterwards.
 
     `notes` (JSON values) and `attachments` (arrays) are saved along, for the caller's use.
+    Of the kind "delta", it has only what has changed in the tables.
     """
 
-    def __init__(self, model: keras.Model, notes: Any = None, attachments: Sequence[np.ndarray] = ()):
+    def __init__(self, model: keras.Model, notes: Any = None, attachments: Sequence[np.ndarray] = (), kind: str = "model"):
         if not model.built:
             raise ValueError(f"Model {model.name!r} is not built: call it on a batch first.")
         optimizer = compiled_optimizer(model)
         groups = [model_variables(model), optimizer.variables if optimizer else []]
         self._groups = [[tf.identity(variable.value) for variable in group] for group in groups]
         self._groups.append(list(attachments))
-        self.snapshots = [layer.table.snapshot() for layer in embedding_layers(model)]
-        self._header = header(
-            "model",
+        self.snapshots = [layer.table.snapshot(kind == "delta") for layer in embedding_layers(model)]
+        self._header = functools.partial(
+            header,
+            kind,
             arrays=[array_specs(group) for group in self._groups],
             optimizer=describe_optimizer(model),
             tables=[snapshot.name for snapshot in self.snapshots],
             notes=notes,
         )
 
-    def payloads(self, without_rows: Sequence[Iterable[Columns]] | None = None) -> Iterator[Pieces]:
-        yield self._header
+    def payloads(
+        self, without_rows: Sequence[Iterable[Columns]] | None = None, shards: Sequence[str] = ()
+    ) -> Iterator[Pieces]:
+        yield self._header(shards=shards)
         for group in self._groups:
             yield from ([np.asarray(array)] for array in group)
+        yield from self._table_payloads(without_rows)
+
+    def _table_payloads(self, without_rows: Sequence[Iterable[Columns]] | None = None) -> Iterator[Pieces]:
         for number, snapshot in enumerate(self.snapshots):
             yield from table_payloads(snapshot, without_rows[number] if without_rows else None)
+
+    def write(self, path: Path, channel: str = "values") -> None:
+        """Write it atomically, with a file beside `path` for each further worker."""
+        write_sharded(path, lambda names: self.payloads(shards=names), self._table_payloads(), channel)
 
 
 class SavedState:
     """A state file that is being read: first its header and arrays, then on request its tables."""
 
-    def __init__(self, payloads: Iterator[np.ndarray], rows: Iterator[RowSource] | None = None):
-        self._payloads, self._rows = payloads, rows
-        self._fields = read_header(payloads, "model")
+    def __init__(
+        self,
+        payloads: Iterator[np.ndarray],
+        rows: Iterator[RowSource] | None = None,
+        kind: str = "model",
+        open_shard: Callable[[str], Iterator[np.ndarray]] | None = None,
+    ):
+        self._payloads, self._rows, self._open_shard = payloads, rows, open_shard
+        self._fields = read_header(payloads, kind)
         self.notes = self._fields["notes"]
         self._variables, self._slots, self.attachments = (
             read_arrays(payloads, s) for s in self._fields["arrays"]
         )
 
-    def tables(self, like: Sequence[Table] | None = None) -> Iterator[Table]:
+    def shards(self, like: Sequence[Table] | None = None) -> Iterator[list[SavedTable]]:
+        """For each table, the shards that may have keys for this worker. Read them before the next."""
+        names = [None, *self._fields["shards"]]
+        if like and like[0].workers == len(names):
+            names = [names[like[0].settings.worker]]
+        files = [self._open_shard(name) if name and self._open_shard else self._payloads for name in names]
         for number in range(len(self._fields["tables"])):
-            yield read_table(
-                self._payloads, like[number] if like else None, next(self._rows) if self._rows else None
-            )
+            yield [SavedTable(file, like[number] if like else None) for file in files]
+
+    def tables(self, like: Sequence[Table] | None = None) -> Iterator[Table]:
+        for shards in self.shards(like):
+            yield build_table(shards, next(self._rows) if self._rows else None)
 
     def restore(self, model: keras.Model) -> None:
         """Use it inside `all_or_nothing`."""
+        self.restore_dense(model)
+        tables = [layer.table for layer in embedding_layers(model)]
+
+        def replace_tables() -> None:
+            for table, saved in zip(tables, self.tables(like=tables), strict=True):
+                table.replace(saved)
+
+        workers.together(replace_tables)
+
+    def restore_dense(self, model: keras.Model) -> None:
         check_table_names(self._fields["tables"], model)
         assign_all(model_variables(model), self._variables)
         if check_optimizer(self._fields["optimizer"], model):
             assign_all(model.optimizer.variables, self._slots)
-        tables = [layer.table for layer in embedding_layers(model)]
-        for table, saved in zip(tables, self.tables(like=tables), strict=True):
-            table.replace(saved)
+
+
+@contextlib.contextmanager
+def open_state_file(path: Path, kind: str = "model") -> Iterator[SavedState]:
+    with contextlib.ExitStack() as stack:
+        payloads = read_frames(stack.enter_context(open(path, "rb")))
+        yield SavedState(payloads, kind=kind, open_shard=lambda name: open_shard(path.parent, name, stack))
 
 
 @contextlib.contextmanager

@@ -3,24 +3,24 @@
 import os
 import uuid
 import weakref
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import h5py
 import keras
 import numpy as np
-import xxhash
 
 from martlet.embeddings import embedding_layers, internals
 from martlet.embeddings.state import doors, frames
 from martlet.embeddings.state.atomic import atomic_file, atomic_folder, scratch_beside
+from martlet.embeddings.state.delta import start_delta
 from martlet.embeddings.state.loading import shard_files
 from martlet.embeddings.state.model_state import (
     array_specs,
     assign_all,
     check_optimizer,
     check_table_names,
+    checksum,
     describe_optimizer,
     model_variables,
     read_arrays,
@@ -98,7 +98,7 @@ class Seal(internals.Saveable):
     def _checksums(self) -> np.ndarray:
         model: Any = self._model()
         optimizer = getattr(model, "optimizer", None)
-        sums = [_checksum(model_variables(model)), _checksum(optimizer.variables) if optimizer else 0]
+        sums = [checksum(model_variables(model)), checksum(optimizer.variables) if optimizer else 0]
         return np.array(sums, np.uint64).view(np.uint8)
 
     def save_own_variables(self, store: Any) -> None:
@@ -110,10 +110,4 @@ class Seal(internals.Saveable):
             raise ValueError(
                 "The dense state differs from what was saved: the file is damaged, or was not all read."
             )
-
-
-def _checksum(variables: Sequence[keras.Variable]) -> int:
-    digest = xxhash.xxh3_64()
-    for variable in variables:
-        digest.update(frames.as_bytes(np.asarray(variable.numpy())).data)
-    return digest.intdigest()
+        start_delta(self._model())

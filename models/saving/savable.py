@@ -1,7 +1,7 @@
 """`SavableModel`: a Keras model that gives all of itself back, whichever way it is saved."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,9 @@ import martlet.embeddings as de
 from martlet.embeddings import internals
 from martlet.embeddings.state.doors import expose_to_checkpoints
 from martlet.embeddings.state.export import write_export
-from martlet.embeddings.state.loading import holds_state, locate, open_state
+from martlet.embeddings.state.loading import STATE_SUFFIX, holds_state, locate, open_state, save_weights
+from martlet.embeddings.state.delta import start_delta
+from martlet.embeddings.state.shards import save_whole
 from martlet.embeddings.state.model_state import all_or_nothing, compiled_optimizer, naming
 from martlet.models.saving import keras_files, pickling
 from martlet.models.saving.signature_names import signature_names, with_signature_names
@@ -56,43 +58,69 @@ class SavableModel(internals.CheckpointAware, keras.Model):
         zipped: bool | None = None,
         include_optimizer: bool = True,
     ) -> None:
-        """Save to a `.keras` file, to such a folder with `zipped=False`, or else as `export` does."""
+        """Save to a `.keras` or `.martlet` file, to a Keras folder with `zipped=False`, or else as `export` does."""
         path = _writable(filepath, overwrite)
         if path.suffix in (".h5", ".hdf5"):
             raise ValueError(f"{path}: the legacy .h5 format has no place for tables. Save as .keras.")
+        if path.suffix == STATE_SUFFIX:
+            if zipped is not None or not include_optimizer:
+                raise ValueError(f"{path}: a {STATE_SUFFIX} file takes no `zipped` or `include_optimizer`.")
+            self.ensure_built()
+            return save_weights(self, path, {"config": internals.config_json(self)})
         if zipped is None and path.suffix != ".keras":
             return self.export(path, include_optimizer=include_optimizer)
         if (zipped is not False) != (path.suffix == ".keras"):
             raise ValueError(f"{path}: a zipped model's name ends in .keras, and an unzipped one's does not.")
         if not include_optimizer:
             raise ValueError("include_optimizer=False is for exports: a .keras file holds the whole model.")
-        self.ensure_built()
-        keras_files.save_archive(self, path, zipped is not False)
+        self._save_whole(path, lambda: keras_files.save_archive(self, path, zipped is not False))
 
     def save_weights(
         self, filepath: PathLike, overwrite: bool = True, max_shard_size: float | None = None
     ) -> None:
         """Save weights, tables and optimizer state, without the design, streaming the tables to disk."""
+        path = _writable(filepath, overwrite)
+        if path.suffix == STATE_SUFFIX and max_shard_size is None:
+            return self.save(path)
+        self._save_whole(path, lambda: keras_files.save_weights(self, path, max_shard_size))
+
+    def _save_whole(self, path: Path, save: Callable[[], None]) -> None:
         self.ensure_built()
-        keras_files.save_weights(self, _writable(filepath, overwrite), max_shard_size)
+        save_whole([layer.table for layer in de.embedding_layers(self)], path, save)
+        start_delta(self)
+
+    def save_delta(self, filepath: PathLike) -> None:
+        """Write what has changed since the last `save`, `save_weights`, `export`, load or delta."""
+        de.save_delta(self, _writable(filepath))
+
+    def load_delta(self, filepath: PathLike) -> None:
+        """Apply the next delta. One that does not follow the model's state raises, and changes nothing."""
+        self.ensure_built()
+        de.load_delta(self, filepath)
 
     def export(
-        self, filepath: PathLike, format: str = "tf_saved_model", include_optimizer: bool = True
+        self, filepath: PathLike, format: str = "tf_saved_model", include_optimizer: bool | None = None, quantize: str | None = None
     ) -> None:
         """Write a SavedModel that serves raw columns with only TensorFlow.
 
-        `Model.load` gets the whole model back from it, unless `include_optimizer` is off.
+        `Model.load` gets the whole model back from it, unless `include_optimizer` is off, or
+        `quantize="int8"` stores its rows in a quarter of the space.
         """
         if format != "tf_saved_model":
             raise ValueError(f"format: a model with tables exports only as 'tf_saved_model', not {format!r}.")
         self.ensure_built()
-        notes = {"config": internals.config_json(self)} if include_optimizer else None
         path, specs = _writable(filepath), [with_signature_names(self.serving_specs())]
-        extras = {
-            name: (function, with_signature_names(inputs))
-            for name, (function, inputs) in self.extra_signatures().items()
-        }
-        write_export(self, path, self.serve, specs, include_optimizer, notes, extras)
+
+        def notes() -> dict[str, Any]:
+            return {"config": internals.config_json(self)}
+
+        def extras() -> dict[str, Any]:
+            return {
+                name: (function, with_signature_names(inputs))
+                for name, (function, inputs) in self.extra_signatures().items()
+            }
+
+        write_export(self, path, self.serve, specs, include_optimizer, quantize, notes, extras)
 
     @classmethod
     def load(
@@ -114,6 +142,7 @@ class SavableModel(internals.CheckpointAware, keras.Model):
                     )
                 model = internals.model_from_json(state.notes["config"], custom_objects, compile, safe_mode)
                 state.restore(model)
+                start_delta(model)
                 return model
 
     def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:

@@ -1,5 +1,6 @@
 """`Checkpoint`: a training run that survives being killed."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -11,11 +12,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from martlet.embeddings import internals
+from martlet.embeddings import internals, workers
 from martlet.embeddings.state.atomic import atomic_file
-from martlet.embeddings.state.frames import DamagedError, write_frames
+from martlet.embeddings.state.frames import DamagedError
 from martlet.embeddings.state.loading import STATE_SUFFIX, checkpoints_in, open_state
 from martlet.embeddings.state.model_state import ModelState, SavedState, all_or_nothing, assign_all
+from martlet.embeddings.state.shards import shard_paths
+from martlet.models.training.distributed import spread_logs
 from martlet.models.training.loops import ResumingCallback
 
 # What EarlyStopping, ReduceLROnPlateau and ModelCheckpoint remember.
@@ -86,9 +89,9 @@ class Checkpoint(ResumingCallback):
         self._best: ModelState | None = None
         self._writing: Future | None = None
         self._steps, self._written, self._config = 0, None, internals.config_json(self.model)
-        found = checkpoints_in(self.directory)
-        self._number = int(found[-1].stem.rpartition("-")[2]) if found else 0
         finished = self._finished_path.read_text() if self._finished_path.exists() else ""
+        found, finished = workers.from_first((checkpoints_in(self.directory), finished))
+        self._number = int(found[-1].stem.rpartition("-")[2]) if found else 0
         unfinished = [path for path in found if path.name > finished]
         if unfinished and not self.resume:
             self._mark_finished()
@@ -126,19 +129,23 @@ class Checkpoint(ResumingCallback):
             self._write(self._epoch)
             self._finish_writing()
         if self.end_on == "best" and self.best_value is not None:
-            self.model.load_weights(self.best_path)
+            with all_or_nothing(self.model, self.best_path), open_state(self.best_path) as state:
+                state.restore(self.model)
         self._mark_finished()
 
     def _mark_finished(self) -> None:
-        for latest in checkpoints_in(self.directory)[-1:]:
-            with atomic_file(self._finished_path) as draft:
-                draft.write_text(latest.name)
+        def mark() -> None:
+            for latest in [] if workers.rank() else checkpoints_in(self.directory)[-1:]:
+                with atomic_file(self._finished_path) as draft:
+                    draft.write_text(latest.name)
+
+        workers.together(mark)
 
     def _write(self, epoch: int) -> None:
         self._finish_writing()
         others = self._others()
         held = [getattr(callback, "best_weights", None) or [] for callback in others]
-        log_state = [variable.numpy() for variable in self.model.log_variables]
+        log_state = workers.combine(self.model.log_variables)
         notes = {
             "config": self._config,
             "identity": self.run.identity,
@@ -156,21 +163,22 @@ class Checkpoint(ResumingCallback):
         latest = self.directory / f"checkpoint-{self._number:08d}{STATE_SUFFIX}"
         files.append((latest, ModelState(self.model, notes, [*log_state, *itertools.chain(*held)])))
         self._best, self._written = None, (self._steps, epoch)
-        self._writing = _writer.submit(self._write_files, files)
+        self._writing = _writer.submit(self._write_files, files, workers.size() == 1)
         if not self.background:
             self._finish_writing()
 
-    def _write_files(self, files: list[tuple[Path, ModelState]]) -> None:
+    def _write_files(self, files: list[tuple[Path, ModelState]], alone: bool) -> None:
         for path, state in files:
             try:
-                with atomic_file(path) as draft, open(draft, "wb") as file:
-                    write_frames(file, state.payloads())
+                with workers.alone() if alone else contextlib.nullcontext():
+                    state.write(path, channel="checkpoint")
             except OSError as error:
                 raise OSError(
                     error.errno, f"Cannot write a checkpoint: {error.strerror}", str(path)
                 ) from error
-        for old in checkpoints_in(self.directory)[: -self.keep]:
-            old.unlink()
+        for old in checkpoints_in(self.directory)[: -self.keep] if alone or not workers.rank() else ():
+            for file in (old, *shard_paths(old)):
+                file.unlink()
 
     def _finish_writing(self) -> None:
         writing, self._writing = self._writing, None
@@ -204,6 +212,7 @@ class Checkpoint(ResumingCallback):
         attachments = iter(state.attachments)
         log_state, *held = (list(itertools.islice(attachments, count)) for count in notes["attached"])
         assign_all(self.model.log_variables, log_state)
+        spread_logs(self.model.log_variables)
         for callback, attributes, weights in zip(others, notes["callbacks"], held, strict=True):
             vars(callback).update(attributes | ({"best_weights": weights} if weights else {}))
         run.history.epoch, run.history.history = notes["history"]

@@ -10,10 +10,12 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from martlet.embeddings import workers
 from martlet.models.core.features import OFFSETS
 from martlet.models.data import Dataset, Loader, as_dataset
 from martlet.models.data.batch import keys_of
 from martlet.models.schema import ColumnSchema, Schema, Tags
+from martlet.models.training.distributed import share_out
 from martlet.models.training.runner import Block
 from martlet.models.training.steps import SAMPLE_WEIGHT
 
@@ -93,6 +95,28 @@ class LoaderFeed(Feed):
         return features, targets | ({SAMPLE_WEIGHT: batch[self._weights]} if self._weights else {})
 
 
+class LockstepFeed(Feed):
+    """A worker's own data. When it runs out before the others', the worker goes on with empty batches."""
+
+    def __init__(self, own: Feed):
+        self._own, sizes = own, workers.gather(own.size)
+        self.size = None if None in sizes else max(size or 0 for size in sizes)
+
+    def blocks(self, seed: int = 0, number: int = 0, skip: int = 0) -> Generator[Block, None, None]:
+        with closing(self._own.blocks(seed, number, skip)) as blocks:
+            batches, last = itertools.chain.from_iterable(map(Block.unrolled, blocks)), None
+            while any(workers.gather((batch := next(batches, None)) is not None)):
+                last = batch or last or next(next(self._own.blocks(seed, number)).unrolled())
+                yield batch or Block(keras.tree.map_structure_with_path(_no_rows, last.data))
+
+    def identity(self) -> list[Any]:
+        return workers.gather(self._own.identity())
+
+
+def _no_rows(path: tuple, column: Any) -> Any:
+    return None if column is None else column[: 1 if path and str(path[-1]).endswith(OFFSETS) else 0]
+
+
 def make_feed(
     model: "Model",
     data: Any,
@@ -108,14 +132,14 @@ def make_feed(
             "x is an iterator, which can be read only once. Give a Dataset, a Loader or tf.data.Dataset."
         )
     if not is_batched(data):
-        return LoaderFeed(
-            model.make_loader(data, batch_size, shuffle, purpose), model, purpose != "predict", weights, pre
-        )
+        loader, even = share_out(model.make_loader(data, batch_size, shuffle, purpose), purpose)
+        feed = LoaderFeed(loader, model, purpose != "predict", weights, pre)
+        return feed if even else LockstepFeed(feed)
     if batch_size is not None or shuffle or weights is not None:
         raise ValueError(
             "x comes in batches already, so `batch_size`, `shuffle` and `sample_weight` must be left out."
         )
-    return Feed(data)
+    return Feed(data) if workers.size() == 1 else LockstepFeed(Feed(data))
 
 
 def is_batched(data: Any) -> bool:

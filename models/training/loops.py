@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from martlet.embeddings import internals
+from martlet.embeddings import internals, workers
 from martlet.models.training.feeds import Feed
 from martlet.models.training.runner import Block, Runner
 
@@ -58,7 +58,7 @@ def make_callbacks(model: "Model", given: Any, verbose: Any, **params: Any) -> k
         if isinstance(given, keras.callbacks.CallbackList)
         else keras.tree.flatten(given or [])
     )
-    verbose = 1 if verbose == "auto" else verbose
+    verbose = 0 if workers.rank() else 1 if verbose == "auto" else verbose
     callbacks = keras.callbacks.CallbackList(
         listed, add_history="epochs" in params, add_progbar=bool(verbose), model=model, verbose=verbose,
         **{"epochs": 1, **params},
@@ -83,7 +83,7 @@ def _stride(model: "Model", callbacks: Sequence[Callback], phase: str) -> float:
         if (
             set(owners)
             - patient
-            - ({"ModelCheckpoint", "BackupAndRestore", "TensorBoard"} if by_epoch else set())
+            - ({"ModelCheckpoint", "BackupAndRestore", "TensorBoard", "TableStatistics"} if by_epoch else set())
         ):
             return 1
     return math.inf
@@ -123,7 +123,8 @@ def fit(
     resuming = [callback for callback in callbacks.callbacks if isinstance(callback, ResumingCallback)]
     for callback in resuming:
         callback.run = run
-    stride = _stride(model, callbacks.callbacks, "train")
+    stride = min(workers.gather(_stride(model, callbacks.callbacks, "train")))
+    watched = any(workers.gather(callbacks.callbacks != [model.history]))  # Workers may differ in theirs.
 
     def most() -> float:
         due = [callback.steps_until_due() or math.inf for callback in resuming]
@@ -147,8 +148,9 @@ def fit(
                     own_logs = runner.run(block, first, stop)
                     at.offset, at.done = at.offset + stop - first, at.done + stop - first
                     model.position = at
-                    if callbacks.callbacks != [model.history]:
+                    if watched:
                         callbacks.on_train_batch_end(at.done - 1, _batch_logs(model, own_logs))
+                        model.stop_training = any(workers.gather(model.stop_training))
             if at.offset == began == 0:
                 raise ValueError("x has no batches to train on.")
             if most() > 0 or at.offset == feed.size:
@@ -162,6 +164,7 @@ def fit(
             _report_skipped(model, int(skipped), epoch)
         logs |= validate(epoch) if validate else {}
         callbacks.on_epoch_end(epoch, logs)
+        model.stop_training = any(workers.gather(model.stop_training))
     if epochs:
         model.optimizer.finalize_variable_values(internals.optimized_variables(model.optimizer))
     callbacks.on_train_end(logs)
@@ -194,7 +197,7 @@ def _one_pass(
     model: "Model", runner: Runner, feed: Feed, callbacks: Any, phase: str, steps: int | None
 ) -> Iterator[tuple[int, Any]]:
     """Run a step on each batch, giving the number of the last one run and the output of each call."""
-    done, stride = 0, _stride(model, callbacks.callbacks, phase)
+    done, stride = 0, min(workers.gather(_stride(model, callbacks.callbacks, phase)))
     stop_flag = "stop_evaluating" if phase == "test" else "stop_predicting"
     setattr(model, stop_flag, False)
 
@@ -221,9 +224,9 @@ def evaluate(
 ) -> dict[str, Any]:
     callbacks.on_test_begin()
     model.reset_metrics()
-    own_logs = {}
+    own_logs, watched = {}, any(workers.gather(bool(callbacks.callbacks)))
     for number, own_logs in _one_pass(model, runner, feed, callbacks, "test", steps):
-        if callbacks.callbacks:
+        if watched:
             callbacks.on_test_batch_end(number, _batch_logs(model, own_logs))
     logs = model.get_metrics_result() | _plain(own_logs) | extra()
     del logs["skipped_batches"]

@@ -1,14 +1,17 @@
 """The losses and metrics of a model's heads, and the logs that they add up to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from martlet.embeddings import workers
 from martlet.models.core import Scored
 from martlet.models.outputs import ModelOutput
+
+_MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
 
 
 def for_each_head(heads: Sequence[ModelOutput], value: Any, argument: str, by_position: bool) -> list[Any]:
@@ -93,7 +96,7 @@ class Objective:
         )
         self.tasks = [_Task(*arguments, shared=len(heads) > 1) for arguments in spread]
         # For each head and then for regularization: the sum of the loss over rows, and their number.
-        self._sums = tf.Variable(np.zeros((2, len(heads) + 1)), trainable=False)
+        self._sums = tf.Variable(np.zeros((2, len(heads) + 1)), False, aggregation=tf.VariableAggregation.SUM)
         self._latest = tf.Variable(0.0, trainable=False)
         self._batches = tf.Variable(0, trainable=False, dtype=tf.int64)
         self._skipped = tf.Variable(0, trainable=False, dtype=tf.int64)
@@ -114,8 +117,8 @@ class Objective:
         for metric in self.metrics:
             metric.reset_state()
 
-    def loss(self, scored: Mapping[str, Scored], penalties: Sequence[Any]) -> tuple[tf.Tensor, tf.Tensor]:
-        """The batch's loss, and its parts for `record`."""
+    def loss(self, scored: Mapping[str, Scored], penalties: Sequence[Any], shares: Callable | None = None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
+        """The batch's loss, its parts for `record`, and with `shares` this worker's weight among all."""
         if silent := [task.name for task in self.tasks if task.name not in scored]:
             raise ValueError(f"The heads {silent} are in the model, but it never calls them.")
         losses, counts = map(
@@ -126,12 +129,17 @@ class Objective:
             for task, loss in zip(self.tasks, losses, strict=True)
         ]
         penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in penalties]
-        total = tf.add_n(terms + penalties)
+        weights, share = tf.stack([*counts, tf.add_n(counts)]), None
+        if shares is None:
+            total = tf.add_n(terms + penalties)
+        else:
+            *by_head, share = tf.unstack(shares(weights))
+            summed = [task.loss.reduction not in _MEANS for task in self.tasks]
+            factors = [workers.size() if s else f for s, f in zip(summed, by_head, strict=True)]
+            total = tf.add_n([*map(tf.multiply, terms, factors), *(share * x for x in penalties)])
         self._latest.assign(total)
-        weights = tf.stack([*counts, tf.add_n(counts)])
-        return total, tf.stack(
-            [tf.stack([*losses, tf.add_n(penalties) if penalties else 0.0]) * weights, weights]
-        )
+        means = tf.stack([*losses, tf.add_n(penalties) if penalties else 0.0])
+        return total, tf.stack([tf.math.multiply_no_nan(means, weights), weights]), share
 
     def record(self, scored: Mapping[str, Scored], parts: tf.Tensor, metrics_every: int = 1) -> None:
         def update_metrics() -> None:

@@ -1,6 +1,6 @@
 """Running a step on many batches in one call, so that Python's cost is paid once for all of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,15 @@ class Block:
     batches: int = 1
     batch_size: int | None = None
     split: Callable[[dict[str, Any]], Any] | None = None  # from a slice of the columns to the step's argument
+
+    def unrolled(self) -> Iterator["Block"]:
+        """Each batch, as a block of its own."""
+        if self.batch_size is None or self.split is None:
+            yield self
+            return
+        columns = {key: _to_tensor(array) for key, array in self.data.items()}
+        for index in range(self.batches):
+            yield Block(self.split(_slice(columns, index * self.batch_size, self.batch_size)))
 
 
 class Runner:

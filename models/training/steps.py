@@ -8,9 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from martlet.embeddings import workers
 from martlet.embeddings.tape import TableTape
 from martlet.embeddings.unknown import counting_unknown_keys
 from martlet.models.core import BatchContext, Scored, prepare_features
+from martlet.models.training import distributed
 from martlet.models.training.objective import for_each_head
 from martlet.models.training.updates import apply_gradients
 
@@ -70,7 +72,7 @@ class UnknownKeys:
 
     def take(self) -> dict[str, float]:
         """The shares since the last call, for the columns that have unknown keys."""
-        counts = self._counts.numpy()
+        counts = sum(workers.gather(self._counts.numpy()))
         self._counts.assign(np.zeros_like(counts))
         pairs = zip(self._names, counts, strict=True)
         return {f"unknown_keys/{name}": float(unknown / total) for name, (unknown, total) in pairs if unknown}
@@ -85,9 +87,11 @@ def train_step(model: "Model", data: Any, options: StepOptions) -> None:
     before = [tf.identity(statistic.value) for statistic in statistics]
     with TableTape() as tape:
         scored = _score(model, data, options, training=True)
-        loss, parts = objective.loss(scored, model.losses)
+        loss, parts, share = objective.loss(scored, model.losses, distributed.shares if workers.size() > 1 else None)
         scaled_loss = optimizer.scale_loss(loss)
     pairs, tables = tape.gradients(scaled_loss, model.trainable_variables)
+    if share is not None:
+        loss, pairs = distributed.average(share, loss, pairs, statistics)
 
     def undo() -> None:
         objective.record_skipped()

@@ -15,7 +15,7 @@ from martlet.embeddings.state.model_state import describe_optimizer, model_varia
 from martlet.models.core import decode_config, encode_config, walk
 from martlet.models.data import Dataset, Loader, as_dataset
 from martlet.models.saving import SavableModel
-from martlet.models.training import feeds, loops, steps
+from martlet.models.training import distributed, feeds, loops, steps
 from martlet.models.training.objective import Objective, named_results
 from martlet.models.training.runner import Block, Runner
 from martlet.models.training.steps import StepOptions
@@ -307,7 +307,8 @@ class Trainer(SavableModel):
             names: list[str] = []
             self._session.read_logs = tf.function(read, autograph=False).get_concrete_function(), names
         read_logs, names = self._session.read_logs
-        logs = read_logs()
+        with distributed.combined(self):
+            logs = read_logs()
         return {name: logs[name].numpy().tolist() for name in names}
 
     def get_compile_config(self) -> dict[str, Any]:
@@ -347,6 +348,7 @@ class Trainer(SavableModel):
         if not self.schema and not feeds.is_batched(data):
             self.adopt_schema(data.output_schema if isinstance(data, Loader) else as_dataset(data).schema)
         self.ensure_built()
+        distributed.synchronize(self)
         return feeds.make_feed(self, data, batch_size, shuffle, purpose, weights, pre)
 
     def _runner(self, phase: str, options: StepOptions) -> Runner:
@@ -369,6 +371,7 @@ class Trainer(SavableModel):
     def _on_batch(self, phase: str, options: StepOptions, data: Any, return_dict: bool) -> Any:
         self._check_ready(f"{phase}_on_batch")
         self.ensure_built()
+        distributed.synchronize(self)
         self.reset_metrics()
         self._runner(phase, options).run(Block(data), 0, 1)
         logs = self.get_metrics_result()

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from martlet.embeddings import embedding_layers, internals, ops
+from martlet.embeddings import embedding_layers, internals, ops, sharded, workers
+from martlet.embeddings.averaging import Averaging
 from martlet.embeddings.optimizers import rule_for
 from martlet.embeddings.tape import TableGradients
 from martlet.models.training.optimizers import MultiOptimizer
@@ -35,6 +36,10 @@ def route(optimizer: keras.Optimizer, variables: Sequence[keras.Variable]) -> li
 def prepare_optimizer(optimizer: keras.Optimizer, model: keras.Model) -> None:
     """Refuse, at `compile`, an optimizer that the model's tables cannot follow."""
     inner = unwrap(optimizer)
+    for member in (optimizer, *members(optimizer)):
+        workers.refuse_horovod_optimizer(member, "Give `compile` the plain optimizer: the model averages them.")
+        if isinstance(member, Averaging):
+            raise ValueError("optimizer: an mm.Model averages gradients itself. Give it the plain optimizer.")
     if isinstance(inner, keras.optimizers.MultiOptimizer):
         raise ValueError("optimizer: use mm.MultiOptimizer, which knows of tables, in place of Keras's.")
     if isinstance(inner, MultiOptimizer):
@@ -119,7 +124,7 @@ def apply_gradients(
         targets[anchor.table] = ops.Target(position, internals.decays(anchor.optimizer or member, anchor))
     if rules:
         scale = _times(unscale, 1 / (steps or 1))
-        finite, table_squares = ops.update(*tables[:3], rules, targets, scale, apply_now)
+        finite, table_squares = sharded.update(*tables[:3], rules, targets, scale, apply_now)
     else:
         finite, table_squares = tf.equal(fault, 0), None
 

@@ -97,6 +97,13 @@ void Features::read(size_t f, const Tensor* offsets, const Tensor* marks) {
   widths_[spec.matrix] += tables[spec.table]->dim();
 }
 
+std::vector<Lookup> Features::lookups() const {
+  std::vector<Lookup> all;
+  for (size_t f = 0; f < bags.size(); ++f)
+    all.push_back({tables[layout_.specs[f].table].get(), bags[f], layout_.specs[f].fresh_rows != 0});
+  return all;
+}
+
 void Features::attach(size_t matrix, float* data) {
   for (size_t f = 0; f < bags.size(); ++f) {
     if (size_t(layout_.specs[f].matrix) != matrix) continue;

@@ -16,35 +16,10 @@ struct LookupOp {
   void run(Call& call) const {
     Features features(layout, call);
     for (size_t m = 0; m < layout.matrix_count; ++m) features.attach(m, call.output<float>(m, features.shape(m)));
-    std::vector<Lookup> lookups;
-    for (size_t f = 0; f < layout.specs.size(); ++f)
-      lookups.push_back({features.tables[layout.specs[f].table].get(), features.bags[f], layout.specs[f].fresh_rows != 0});
+    const std::vector<Lookup> lookups = features.lookups();
     int64_t* out = call.output<int64_t>(layout.matrix_count, {int64_t(lookups.size()), 2});
     for (const KeyCounts& counts : lookup(lookups)) *out++ = counts.unknown, *out++ = counts.all;
   }
-};
-
-// The features' gradients, by table.
-struct GradientInputs {
-  Features features;
-  std::vector<Tensor> matrices;
-  std::vector<TableGradients> batch;
-
-  GradientInputs(const FeatureLayout& layout, Call& call)
-      : features(layout, call), matrices(call.inputs(layout.matrix_count)) {
-    const float scale = call.input().scalar<float>();
-    for (size_t m = 0; m < matrices.size(); ++m) {
-      const std::vector<int64_t> shape = features.shape(m);
-      require(int64_t(matrices[m].size()) == shape[0] * shape[1], "a gradient has the wrong size");
-      features.attach(m, matrices[m].data<float>());
-    }
-    for (const auto& table : features.tables) batch.push_back({table.get(), {}});
-    for (size_t f = 0; f < layout.specs.size(); ++f)
-      if (const FeatureSpec& spec = layout.specs[f]; spec.learns)
-        batch[spec.table].sources.push_back({features.bags[f], scale, spec.counted != 0});
-  }
-
-  static Signature signature() { return {{"gradients: matrix_count * float", "scale: float"}, {}, {}}; }
 };
 
 struct StageOp {
@@ -52,11 +27,7 @@ struct StageOp {
   explicit StageOp(Attributes& attributes) : layout(attributes) {}
 
   void run(Call& call) const {
-    const GradientInputs inputs(layout, call);
-    float* one_hot = call.output<float>(0, {int64_t(inputs.batch.size()), kTickets});
-    std::fill_n(one_hot, inputs.batch.size() * kTickets, 0.f);
-    const std::vector<int> tickets = stage(inputs.batch);
-    for (size_t t = 0; t < tickets.size(); ++t) one_hot[t * kTickets + tickets[t]] = 1;
+    write_tickets(call, stage(GradientInputs(layout, call).batch));
   }
 };
 

@@ -36,6 +36,9 @@ inline uint64_t text_bits(std::string_view text) {
 constexpr int kShards = 8;
 inline int shard_of(uint64_t hash) { return int(hash >> 61); }
 
+// The worker that holds a key. It takes other bits of the hash than the index does.
+inline int owner_of(uint64_t bits, int workers) { return int((mix(bits) >> 32 & 0x1FFFFFFF) * workers >> 29); }
+
 // A view of keys. For strings, `bits` holds text_bits() and `text` settles collisions.
 struct Keys {
   size_t size = 0;

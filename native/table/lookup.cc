@@ -23,14 +23,14 @@ inline KeyCounts read_bags(const Lookup& job, size_t first_bag, size_t end_bag) 
   const auto row_of = [&](size_t i) -> const float* {
     const size_t k = (i - first_key) % kBlock;
     if (k == 0) table.find(bags.keys, i, std::min(kBlock, end_key - i), numbers);
-    if (numbers[k] != kAbsent) return table.record(numbers[k])->row();
+    if (numbers[k] != kAbsent) return table.row(table.record(numbers[k]), spare.data());
     counts.unknown += bags.keys.mark(i) == kKey;
     if (bags.keys.mark(i) == kPadding)
       std::fill(spare.begin(), spare.end(), 0.f);
     else if (job.fresh_rows)
       table.initial_row(bags.keys, i, spare.data());
     else
-      return table.record(kDefaultRecord)->row();
+      return table.row(table.record(kDefaultRecord), spare.data());
     return spare.data();
   };
 

@@ -21,12 +21,13 @@ enum Algorithm : int32_t {
   kRmspropCentered,
   kRmspropCenteredMomentum,
   kFtrl,
+  kRowwiseAdagrad,
   kAlgorithms
 };
 
-inline int slot_count(int32_t algorithm) {
-  constexpr int kSlots[kAlgorithms] = {0, 1, 1, 2, 3, 1, 2, 2, 3, 2};
-  return kSlots[algorithm];
+inline int slot_floats(int32_t algorithm, int dim) {
+  constexpr int kSlots[kAlgorithms] = {0, 1, 1, 2, 3, 1, 2, 2, 3, 2, 1};
+  return kSlots[algorithm] * (algorithm == kRowwiseAdagrad ? 1 : dim);
 }
 
 // All floats, because it reaches the update op as a list of them. A limit of 0 is no limit.
@@ -47,11 +48,11 @@ class Step {
     adam_rate_ = float(rate * std::sqrt(warmed(rule.square_rate)) / warmed(rule.mean_rate));
   }
 
-  // `w` is the row, with its slots behind it. The gradient is clipped in place.
-  void apply(float* w, float* g, int dim) const {
+  // `w` is the row, and `a` its first slot. The gradient is clipped in place.
+  void apply(float* w, float* a, float* g, int dim) const {
     const Rule r = rule_;
     const float rate = rate_, scale = scale_, alpha = adam_rate_;
-    float *a = w + dim, *b = a + dim, *c = b + dim;
+    float *b = a + dim, *c = b + dim;
     if (scale != 1) each(dim, [=](int i) { g[i] *= scale; });
     if (r.clip_value > 0) each(dim, [=](int i) { g[i] = clamp(g[i], r.clip_value); });
     if (r.weight_decay != 0) each(dim, [=](int i) { w[i] -= w[i] * r.weight_decay * rate; });
@@ -67,6 +68,13 @@ class Step {
           a[i] += g[i] * g[i];
           w[i] -= rate * g[i] / std::sqrt(a[i] + r.epsilon);
         });
+      case kRowwiseAdagrad: {
+        float squares = 0;
+#pragma omp simd reduction(+ : squares)
+        for (int i = 0; i < dim; ++i) squares += g[i] * g[i];
+        const float row_rate = rate / std::sqrt((*a += squares / dim) + r.epsilon);
+        return each(dim, [=](int i) { w[i] -= row_rate * g[i]; });
+      }
       case kAdam:
       case kAmsgrad:
         each(dim, [=](int i) {
@@ -80,21 +88,21 @@ class Step {
         return each(dim, [=](int i) { w[i] -= a[i] * alpha / (std::sqrt(b[i]) + r.epsilon); });
       case kFtrl:
         if (rate == 0) return;  // Its formula divides by the rate, and warm-up schedules start at 0.
-        if (r.power == -0.5f) return ftrl(w, g, dim, [](float x) { return std::sqrt(x); });
-        return ftrl(w, g, dim, [=](float x) { return std::pow(x, -r.power); });
+        if (r.power == -0.5f) return ftrl(w, a, g, dim, [](float x) { return std::sqrt(x); });
+        return ftrl(w, a, g, dim, [=](float x) { return std::pow(x, -r.power); });
       default:
-        return rmsprop(w, g, dim);
+        return rmsprop(w, a, g, dim);
     }
   }
 
  private:
   static float clamp(float x, float limit) { return x > limit ? limit : x < -limit ? -limit : x; }
 
-  void rmsprop(float* w, float* g, int dim) const {
+  void rmsprop(float* w, float* square, float* g, int dim) const {
     const Rule r = rule_;
     const float rate = rate_;
     const bool has_momentum = algorithm_ == kRmspropMomentum || algorithm_ == kRmspropCenteredMomentum;
-    float *square = w + dim, *velocity = square + dim, *mean = velocity + (has_momentum ? dim : 0);
+    float *velocity = square + dim, *mean = velocity + (has_momentum ? dim : 0);
     each(dim, [=](int i) { square[i] += (g[i] * g[i] - square[i]) * r.square_rate; });
     if (algorithm_ >= kRmspropCentered) {
       each(dim, [=](int i) {
@@ -110,10 +118,10 @@ class Step {
   }
 
   template <class Root>
-  void ftrl(float* w, const float* g, int dim, Root root) const {
+  void ftrl(float* w, float* accumulator, const float* g, int dim, Root root) const {
     const Rule r = rule_;
     const float rate = rate_, l2 = r.l2 + r.beta / (2 * rate);
-    float *accumulator = w + dim, *linear = accumulator + dim;
+    float* linear = accumulator + dim;
     each(dim, [=](int i) {
       const float before = root(accumulator[i]), after = root(accumulator[i] += g[i] * g[i]);
       linear[i] += g[i] + 2 * r.l2_shrinkage * w[i] - (after - before) / rate * w[i];

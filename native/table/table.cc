@@ -1,5 +1,6 @@
 #include "table/table.h"
 
+#include <mutex>
 #include <stdexcept>
 
 #include "table/snapshot.h"
@@ -11,13 +12,28 @@ const Settings& checked(const Settings& settings) {
   if (settings.dim < 1 || settings.dim > kMostDim) throw std::invalid_argument("the width is out of range");
   if (settings.algorithm < 0 || settings.algorithm >= kAlgorithms)
     throw std::invalid_argument("unknown optimizer");
+  if (settings.value_type < 0 || settings.value_type >= kValueTypes) throw std::invalid_argument("unknown value type");
+  if (std::min({settings.min_count, settings.max_waiting, settings.max_size, settings.ttl_steps, settings.step}) < 0 ||
+      settings.min_count > UINT32_MAX || settings.worker < 0 || settings.worker >= std::max(settings.workers, 1))
+    throw std::invalid_argument("a limit is out of range");
+  return settings;
+}
+
+// Keys wait in a table of their own, so their counts are bounded, saved and shared out like rows.
+Settings for_waiting(const Settings& table) {
+  Settings settings{};
+  settings.dim = 1;
+  settings.step = table.step, settings.clock = table.clock;
+  settings.max_size = table.max_waiting;
+  settings.worker = table.worker, settings.workers = table.workers;
   return settings;
 }
 
 }  // namespace
 
 size_t Table::stride(const Settings& settings) {
-  const size_t floats = size_t(settings.dim) * (1 + slot_count(settings.algorithm));
+  const size_t floats = (settings.value_type == kFloat32 ? settings.dim : (settings.dim + 1) / 2) +
+                        slot_floats(settings.algorithm, settings.dim);
   return sizeof(Record) + floats * sizeof(float) + (settings.has_text ? sizeof(Text) : 0);
 }
 
@@ -26,6 +42,7 @@ Table::Table(const Settings& settings) : settings_(checked(settings)), records_(
   settings_.clock = std::max(settings_.clock, 1u);
   record(kDefaultRecord)->counters.changed = 1;
   reset_slots(record(kDefaultRecord));
+  if (settings_.min_count > 1) waiting = std::make_shared<Table>(for_waiting(settings_));
 }
 
 Table::~Table() {
@@ -36,7 +53,7 @@ Table::~Table() {
 size_t Table::bytes() const {
   size_t total = end_ * records_.stride() + text_bytes_ + free_.capacity() * sizeof(uint32_t);
   for (const Index& shard : index_) total += shard.bytes();
-  return total;
+  return total + by_recency_.bytes() + by_count_.bytes() + removals_.bytes() + (waiting ? waiting->bytes() : 0);
 }
 
 void Table::check(const Keys& keys) const {
@@ -47,6 +64,7 @@ void Table::check(const Keys& keys) const {
 
 void Table::claim(const Keys& keys, Claim& claim) const {
   claim.numbers.resize(keys.size);
+  claim.spare.resize(is_half() ? dim() : 0);
   vectorized([&] { find(keys, 0, keys.size, claim.numbers.data()); });
   for (size_t i = 0; i < keys.size; ++i) {
     if (claim.numbers[i] != kAbsent) continue;
@@ -69,6 +87,7 @@ void Table::reserve(const std::vector<Claim*>& claims) {
   }
   records_.reserve(end_ + fresh);
   if (snapshots.empty()) return;
+  preserve(kDefaultRecord);
   preserve(kMissingRecord);
   for (size_t i = 0; i < std::min(fresh, free_.size()); ++i) preserve(free_[free_.size() - 1 - i]);
   for (const Claim* claim : claims)
@@ -82,6 +101,7 @@ void Table::allocate(const Keys& keys, Claim& claim) noexcept {
       claim.numbers[i] = kMissingRecord;
       continue;
     }
+    ++settings_.inserted;
     if (keys.text) text_bytes_ += keys.text[i].size();
     claim.numbers[i] = free_.empty() ? end_++ : free_.back();
     if (!free_.empty()) free_.pop_back();
@@ -98,7 +118,12 @@ void Table::create(const Keys& keys, Claim& claim, bool fill) noexcept {
       const size_t i = claim.fresh[k];
       Record* made = record(claim.numbers[i]);
       made->counters = {0, uint32_t(settings_.step), settings_.clock};
-      if (fill) initial_row(keys, i, made->row()), reset_slots(made);
+      if (fill && is_half()) {
+        initial_row(keys, i, claim.spare.data()), set_row(made, claim.spare.data());
+      } else if (fill) {
+        initial_row(keys, i, made->row());
+      }
+      if (fill) reset_slots(made);
       if (keys.mark(i) != kKey) continue;
       made->bits = keys.bits[i];
       if (keys.text) text_of(made) = {claim.text[k].release(), uint32_t(keys.text[i].size())};
@@ -114,18 +139,62 @@ void Table::remove(const Keys& keys) {
   for (size_t i = 0; i < keys.size; ++i) {
     uint32_t number;
     find(keys, i, 1, &number);
-    if (number == kAbsent || number < kFirstKeyRecord) continue;
-    preserve(number);
-    free_.push_back(number);
-    Record* gone = record(number);
-    const uint64_t hash = mix(gone->bits);
-    index_[shard_of(hash)].erase(hash, number);
-    gone->counters = {};
-    if (!settings_.has_text) continue;
-    text_bytes_ -= text_of(gone).size;
-    delete[] text_of(gone).data;
-    text_of(gone) = {};
+    if (number != kAbsent && number >= kFirstKeyRecord) erase(number);
   }
+}
+
+void Table::erase(uint32_t number) {
+  Record* gone = record(number);
+  preserve(number);
+  const std::string_view key = settings_.has_text ? text(gone) : "";
+  removals_.note(number, gone->bits, settings_.has_text ? &key : nullptr);
+  free_.push_back(number);
+  const uint64_t hash = mix(gone->bits);
+  index_[shard_of(hash)].erase(hash, number);
+  gone->counters = {};
+  if (!settings_.has_text) return;
+  text_bytes_ -= text_of(gone).size;
+  delete[] text_of(gone).data;
+  text_of(gone) = {};
+}
+
+void Table::enqueue(const Claim& claim) {
+  if (!has_limits()) return;
+  for (uint32_t i : claim.fresh) by_recency_.add(*this, claim.numbers[i]), by_count_.add(*this, claim.numbers[i]);
+}
+
+void Table::evict(size_t step_keys) {
+  if (settings_.ttl_steps) {
+    const int64_t end = std::max<int64_t>(settings_.step - settings_.ttl_steps + 1, 0);
+    settings_.evicted += by_recency_.evict(*this, SIZE_MAX, end);
+  }
+  if (settings_.max_size) {
+    const int64_t workers = std::max(settings_.workers, 1);
+    const size_t share = settings_.max_size / workers + (settings_.worker < settings_.max_size % workers);
+    EvictionQueue& queue = settings_.policy == kLfu ? by_count_ : by_recency_;
+    settings_.evicted += queue.evict(*this, size() - std::min(size(), share), UINT64_MAX);
+  }
+  by_recency_.sweep(*this, 8 * step_keys);
+  by_count_.sweep(*this, 8 * step_keys);
+}
+
+void Table::adopt(const Settings& saved) {
+  use_algorithm(saved.algorithm, saved.initial_accumulator);
+  follow(saved);
+  settings_.slot_step = saved.slot_step;
+  settings_.inserted = saved.inserted;
+  settings_.evicted = saved.evicted;
+  if (!waiting) return;
+  std::unique_lock lock(waiting->mutex);
+  waiting->follow(saved);
+}
+
+void Table::start_delta() {
+  removals_.restart(settings_.clock, end_, free_);
+  if (!waiting) return;
+  std::unique_lock lock(waiting->mutex);
+  waiting->follow(settings_);
+  waiting->start_delta();
 }
 
 void Table::use_algorithm(int32_t algorithm, float initial_accumulator) {
@@ -141,13 +210,13 @@ void Table::use_algorithm(int32_t algorithm, float initial_accumulator) {
   Records old(stride(checked(wanted)));
   old.reserve(end_);
   for (uint32_t number = 0; number < end_; ++number) preserve(number);
-  const int old_width = dim() + slot_width();
+  const int old_width = row_floats_ + slot_width();
   std::swap(old, records_);
   settings_ = wanted;
   for (uint32_t number = 0; number < end_; ++number) {
     if (!old[number]->live()) continue;
     Record* moved = record(number);
-    std::memcpy(moved, old[number], sizeof(Record) + dim() * sizeof(float));
+    std::memcpy(moved, old[number], sizeof(Record) + row_floats_ * sizeof(float));
     moved->counters.changed = settings_.clock;
     reset_slots(moved);
     if (settings_.has_text) std::memcpy(&text_of(moved), old[number]->row() + old_width, sizeof(Text));
@@ -156,7 +225,7 @@ void Table::use_algorithm(int32_t algorithm, float initial_accumulator) {
 
 inline void Table::reset_slots(Record* record) const {
   // Only Adagrad's and Ftrl's first slot starts elsewhere than at zero.
-  float* slots = record->row() + dim();
+  float* slots = this->slots(record);
   const float start = settings_.initial_accumulator;
   const int width = dim();
   each(slot_width(), [=](int i) { slots[i] = i < width ? start : 0; });

@@ -4,6 +4,7 @@
 
 #include "runtime/threads.h"
 #include "table/locks.h"
+#include "table/upkeep.h"
 
 namespace martlet {
 namespace {
@@ -72,16 +73,22 @@ void redeem(TableGradients& job, std::vector<Gradients>& redeemed) {
   }
 }
 
-double squares(const Gradients& gradients) {
+double squares(const Table& table) {
   double sum = 0;
-  for (const GradientPart& part : gradients) sum += part.squares();
-  return sum;
+  for (const GradientPart& part : table.scratch) {
+    sum += part.squares();
+    // Among workers the default row's gradient is the sum of those of waiting keys, which count already.
+    const Bags bags = part.as_source(1).bags;
+    for (size_t i = 0; table.waiting && table.settings().workers > 1 && i < part.size(); ++i)
+      for (int j = 0; bags.keys.mark(i) == kDefault && j < table.dim(); ++j) sum -= bags.row(i)[j] * bags.row(i)[j];
+  }
+  return sum < 0 ? 0 : sum;
 }
 
 float clip_factor(const Optimizer& optimizer, const Table& table) {
   const auto factor = [](double limit, double squares) { return float(limit / std::max(limit, std::sqrt(squares))); };
   const Rule& rule = optimizer.rule;
-  if (rule.clip_norm > 0) return factor(rule.clip_norm, squares(table.scratch));
+  if (rule.clip_norm > 0) return factor(rule.clip_norm, squares(table));
   if (rule.global_clip_norm > 0)
     return factor(rule.global_clip_norm, double(optimizer.squares) + optimizer.other_squares);
   return 1;
@@ -92,12 +99,13 @@ inline void apply_part(Task& task, const Step& step) {
   GradientPart& gradients = task.gradients();
   const std::vector<uint32_t>& numbers = task.claim.numbers;
   const Settings settings = table.settings();
-  const size_t bytes = sizeof(Record) + (table.dim() + table.slot_width()) * sizeof(float);
+  const size_t bytes = table.stride();
   for (size_t i = 0; i < numbers.size(); ++i) {
     const char* ahead = reinterpret_cast<char*>(table.record(numbers[std::min(i + 12, numbers.size() - 1)]));
     for (size_t at = 0; at < std::min<size_t>(bytes + 63, 512); at += 64) __builtin_prefetch(ahead + at, 1);
+    if (settings.min_count > 1 && numbers[i] == kDefaultRecord) continue;  // Upkeep trains it once, for all.
     Record* record = table.record(numbers[i]);
-    step.apply(record->row(), gradients.row(i), settings.dim);
+    table.train(record, step, gradients.row(i), task.claim.spare.data());
     Counters& counters = record->counters;
     counters.changed = settings.clock;
     if (gradients.count(i) == 0) continue;
@@ -109,11 +117,13 @@ inline void apply_part(Task& task, const Step& step) {
 void apply_all(std::vector<Task>& tasks, const std::vector<Optimizer>& optimizers, size_t work) {
   // All that can fail comes first, for every table, so that a step is applied whole or not at all.
   std::vector<Table::Claim*> claims;
+  std::vector<std::pair<const Task*, Upkeep>> upkeeps;
   for (Task& task : tasks) {
     claims.push_back(&task.claim);
     if (claims.size() < task.table().scratch.size()) continue;
     const Rule& rule = optimizers[task.job->optimizer].rule;
     task.table().use_algorithm(int32_t(rule.algorithm), rule.initial_accumulator);
+    if (task.table().has_limits()) upkeeps.emplace_back(&task, Upkeep(task.table(), claims));
     task.table().reserve(claims);
     claims.clear();
   }
@@ -124,16 +134,19 @@ void apply_all(std::vector<Task>& tasks, const std::vector<Optimizer>& optimizer
     task.table().count_step();
     task.table().pending.clear();
   }
-  parallel_for(tasks.size(), work, [&](size_t t) {
-    Task& task = tasks[t];
-    Table& table = task.table();
+  const auto step_of = [&](const Task& task) {
     const Optimizer& optimizer = optimizers[task.job->optimizer];
     Rule rule = optimizer.rule;
     if (!task.job->decays) rule.weight_decay = 0;
-    const Step step(rule, optimizer.rate, clip_factor(optimizer, table), table.settings().slot_step);
-    table.create(task.gradients().keys(), task.claim, /*fill=*/true);
+    return Step(rule, optimizer.rate, clip_factor(optimizer, task.table()), task.table().settings().slot_step);
+  };
+  parallel_for(tasks.size(), work, [&](size_t t) {
+    Task& task = tasks[t];
+    const Step step = step_of(task);
+    task.table().create(task.gradients().keys(), task.claim, /*fill=*/true);
     vectorized([&] { apply_part(task, step); });
   });
+  parallel_for(upkeeps.size(), work, [&](size_t t) { upkeeps[t].second.finish(step_of(*upkeeps[t].first)); });
 }
 
 }  // namespace
@@ -150,7 +163,7 @@ bool update(std::vector<TableGradients> batch, std::vector<Optimizer>& optimizer
   size_t work;
   std::vector<Task> tasks = merge(batch, work, /*claim=*/apply);
 
-  for (const TableGradients& job : batch) optimizers[job.optimizer].squares += float(squares(job.table->scratch));
+  for (const TableGradients& job : batch) optimizers[job.optimizer].squares += float(squares(*job.table));
   for (const Optimizer& optimizer : optimizers)
     if (!std::isfinite(optimizer.squares + optimizer.other_squares + optimizer.rate)) return false;
 

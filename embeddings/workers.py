@@ -1,0 +1,164 @@
+"""The processes of one `horovodrun` job. This is the only module that calls Horovod.
+
+Outside such a job there is one worker, and Horovod is never imported. Every worker must make the
+same calls here in the same order: each waits for the others.
+"""
+
+import contextlib
+import functools
+import os
+import pickle
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+T = TypeVar("T")
+
+_SIZE_VARIABLES = ("HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE")  # from horovodrun on Gloo, and on MPI
+_thread = threading.local()
+
+
+@functools.cache
+def _horovod() -> Any:
+    if all(int(os.getenv(name, 1)) == 1 for name in _SIZE_VARIABLES):
+        return None
+    # Workers that wait for each other in different places would otherwise wait for ever.
+    os.environ.setdefault("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "1800")
+    try:
+        import horovod.tensorflow as hvd
+    except ImportError as error:
+        raise ImportError("Several workers need Horovod with TensorFlow: run `make horovod`.") from error
+    hvd.init()
+    return hvd
+
+
+def size() -> int:
+    """The number of workers."""
+    return 1 if getattr(_thread, "alone", False) or not _horovod() else _horovod().size()
+
+
+def rank() -> int:
+    """This worker's number, from 0."""
+    return 0 if size() == 1 else _horovod().rank()
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Work as if there were no other workers. A model made or loaded in the block is whole, and stays in it."""
+    before, _thread.alone = getattr(_thread, "alone", False), True
+    try:
+        yield
+    finally:
+        _thread.alone = before
+
+
+def all_to_all(messages: tf.Tensor, sizes: tf.Tensor, name: str) -> tf.Tensor:
+    """Give each worker its run of a vector, and return the runs for this one, in the workers' order."""
+    messages.set_shape([None])
+    splits = tf.cast(tf.reshape(sizes, [size()]), tf.int32)
+    return _horovod().alltoall(messages, splits, name=f"martlet_{name}", ignore_name_scope=True)[0]
+
+
+def add_up(tensors: Sequence[Any], name: str, dtype: tf.DType = tf.float32) -> list[tf.Tensor]:
+    """The sum of each tensor over the workers. They travel as one vector of `dtype`."""
+    tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
+    if size() == 1 or not tensors:
+        return tensors
+    hvd = _horovod()
+    with tf.name_scope(""), tf.device("CPU"):
+        joined = tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], 0)
+        total = hvd.allreduce(tf.stop_gradient(joined), op=hvd.Sum, name=f"martlet_{name}")
+    pieces = tf.split(total, tf.stack([tf.size(tensor) for tensor in tensors]), num=len(tensors))
+    return [
+        tf.cast(tf.reshape(piece, tf.shape(tensor)), tensor.dtype)
+        for piece, tensor in zip(pieces, tensors, strict=True)
+    ]
+
+
+@functools.cache
+def _gatherer(channel: str) -> Any:
+    # In a graph the op has a name of its own, so that calls from two threads cannot be mixed up.
+    def gather_bytes(data: tf.Tensor) -> list[tf.Tensor]:
+        parts = {"sizes": tf.shape(data, tf.int64), "bytes": data}
+        return [_horovod().allgather(part, name=f"martlet_{channel}_{n}") for n, part in parts.items()]
+
+    return tf.function(gather_bytes, input_signature=[tf.TensorSpec([None], tf.uint8)], autograph=False)
+
+
+def gather(value: T, channel: str = "values") -> list[T]:
+    """Every worker's value, in the workers' order. A second thread needs its own `channel`."""
+    if size() == 1:
+        return [value]
+    with tf.init_scope():
+        try:
+            sizes, data = _gatherer(channel)(tf.io.decode_raw(pickle.dumps(value), tf.uint8))
+        except tf.errors.OpError as error:
+            raise RuntimeError(
+                "Another worker has stopped, or is doing something else. Every worker must make the same calls "
+                "to build, fit, evaluate, predict, save and load: do not put them under `if rank == 0`."
+            ) from error
+        return [pickle.loads(part.numpy()) for part in tf.split(data, sizes)]
+
+
+def from_first(value: T) -> T:
+    """The first worker's value."""
+    return gather(value if rank() == 0 else None)[0]  # type: ignore[return-value]
+
+
+def together(work: Callable[[], T], channel: str = "values") -> list[T]:
+    """Every worker's result of `work`, which makes no call here. If it fails on one, it raises on all."""
+    if size() == 1:
+        return [work()]
+    try:
+        result = work()
+    except Exception as error:
+        plain = type(error).__module__.startswith(("builtins", "martlet."))  # so that it can be pickled
+        gather((None, error if plain else RuntimeError(f"{type(error).__name__}: {error}")), channel)
+        raise
+    results = gather((result, None), channel)
+    for worker, (_, failure) in enumerate(results):
+        if failure is not None:
+            failure.add_note(f"This happened on worker {worker}.")
+            raise failure
+    return [result for result, _ in results]
+
+
+def broadcast(variables: Sequence[keras.Variable]) -> None:
+    """Give these variables the first worker's values."""
+    if size() == 1:
+        return
+    with tf.init_scope():
+        shapes = gather([tuple(variable.shape) for variable in variables])
+        if any(others != shapes[0] for others in shapes):
+            raise ValueError("The workers have built different models: their weights differ in shape.")
+        values = from_first([variable.numpy() for variable in variables])
+        for variable, value in zip(variables, values, strict=True):
+            variable.value.assign(value)
+
+
+def is_summed(variable: Any) -> bool:
+    """Whether a metric's variable adds up over workers. Others are averaged."""
+    return variable.aggregation in ("sum", tf.VariableAggregation.SUM)
+
+
+def combine(variables: Sequence[Any], since: Sequence[Any] | None = None) -> list[np.ndarray]:
+    """The values that metrics' variables have over all workers, which last agreed on the values `since`."""
+    combined = []
+    for i, values in enumerate(zip(*gather([variable.numpy() for variable in variables]), strict=True)):
+        start = since[i] if since else 0
+        total = start + sum(value - start for value in values)
+        mean = np.mean(values, axis=0, dtype=np.float64)
+        combined.append(np.asarray(total if is_summed(variables[i]) else mean, values[0].dtype))
+    return combined
+
+
+def refuse_horovod_optimizer(optimizer: Any, remedy: str) -> None:
+    if hasattr(optimizer, "_allreduce_grads"):
+        raise ValueError(
+            "optimizer: under Keras 3, hvd.DistributedOptimizer does not average gradients, so the workers' "
+            f"weights would drift apart. {remedy}"
+        )
