@@ -51,7 +51,9 @@ class Anchor(keras.Variable):
         self._check(optimizers)
         tickets = tf.convert_to_tensor(value)
         target = ops.Target(0, self.optimizer is None or internals.decays(self.optimizer, self))
-        finite, _ = sharded.update([], [], {self.table: tickets}, [self.own_optimizer()], {self.table: target})
+        finite, _ = sharded.update(
+            [], [], {self.table: tickets}, [self.own_optimizer()], {self.table: target}
+        )
         report = f"Table {self.table.name!r} skipped a step whose gradient was not finite."
 
         def warn() -> None:

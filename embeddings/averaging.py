@@ -20,9 +20,7 @@ class Averaging(keras.Optimizer):
             workers.broadcast(variables)
             self._in_step = True
         # A table's gradient is a ticket for rows that have travelled already.
-        dense = [
-            i for i, v in enumerate(variables) if grads[i] is not None and not v.overwrite_with_gradient
-        ]
+        dense = [i for i, v in enumerate(variables) if grads[i] is not None and not v.overwrite_with_gradient]
         sums = dict(zip(dense, workers.add_up([grads[i] for i in dense], "gradients"), strict=True))
         means = [sums[i] / workers.size() if i in sums else gradient for i, gradient in enumerate(grads)]
         return super().apply(means, variables)

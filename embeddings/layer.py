@@ -80,7 +80,9 @@ class DynamicEmbedding(internals.ExportAware):
             kwargs.get("name") if table_name is None else table_name
         )  # Automatic names differ by run.
         limits = Limits(min_count, max_size, eviction, ttl_steps, value_dtype, max_waiting)
-        self.table = Table(dim, self.initializer, workers.from_first(seed), key_dtype, table_name or None, limits)
+        self.table = Table(
+            dim, self.initializer, workers.from_first(seed), key_dtype, table_name or None, limits
+        )
         self.dim = self.table.dim
         with keras.name_scope(self.name):
             self.anchor = Anchor(self.table, self.optimizer)

@@ -27,7 +27,11 @@ class Limits:
             value, most = getattr(self, name), 2**62 if name.startswith("max") else _MOST
             if value is None and name in ("max_size", "ttl_steps"):
                 continue
-            if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) <= most:
+            if (
+                isinstance(value, bool)
+                or not isinstance(value, numbers.Integral)
+                or not 1 <= int(value) <= most
+            ):
                 raise ValueError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
             object.__setattr__(self, name, int(value))
         object.__setattr__(self, "value_dtype", getattr(self.value_dtype, "name", self.value_dtype))

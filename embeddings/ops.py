@@ -92,7 +92,9 @@ def lookup(matrices: Sequence[Matrix]) -> list[tf.Tensor]:
     return finish_lookup(matrices, outputs, counts)
 
 
-def finish_lookup(matrices: Sequence[Matrix], outputs: Sequence[tf.Tensor], counts: tf.Tensor) -> list[tf.Tensor]:
+def finish_lookup(
+    matrices: Sequence[Matrix], outputs: Sequence[tf.Tensor], counts: tf.Tensor
+) -> list[tf.Tensor]:
     for output, matrix in zip(outputs, matrices, strict=True):
         first = matrix[0]
         rows = first.ids.shape.num_elements() if first.offsets is None else None

@@ -18,7 +18,7 @@ def is_sharded(tables: Sequence[Table]) -> bool:
     for table in tables:
         if table.workers != workers.size():
             raise ValueError(
-                f"Table {table.name!r} was made for {table.workers} worker(s), and is used with {workers.size()}. "
+                f"Table {table.name!r} was made for {table.workers} worker(s), not {workers.size()}. "
                 "A model is used either inside `workers.alone()` or outside it."
             )
     return workers.size() > 1

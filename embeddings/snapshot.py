@@ -48,7 +48,7 @@ class Snapshot:
         return self.read(native.RECORDS)
 
     def read(self, part: int) -> Iterator[Columns]:
-        """The records, the gradients that have accumulated (as rows), the keys that wait, or those removed."""
+        """The records, the accumulated gradients (as rows), the keys that wait, or those removed."""
         specs = part_shapes(part, 1, self.settings).values()
         record_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in specs)
         has_text = self.key_dtype == "string" and part not in (native.WAITING, native.WAITING_REMOVED)

@@ -44,7 +44,9 @@ class Table:
             raise ValueError(f"key_dtype must be one of {KEY_DTYPES} or None, not {key_dtype!r}")
         law = native_initializer(keras.initializers.get(initializer))
         fields = (limits or Limits()).as_settings() | {"worker": workers.rank(), "workers": workers.size()}
-        self._open(native.Settings(dim=int(dim), initializer=law, seed=seed % 2**64, **fields), key_dtype, name)
+        self._open(
+            native.Settings(dim=int(dim), initializer=law, seed=seed % 2**64, **fields), key_dtype, name
+        )
 
     @classmethod
     def from_settings(cls, settings: native.Settings, key_dtype: str | None, name: str | None) -> "Table":

@@ -48,7 +48,7 @@ def rank() -> int:
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """Work as if there were no other workers. A model made or loaded in the block is whole, and stays in it."""
+    """Work as if there were no other workers. A model made or loaded here is whole, and is used here."""
     before, _thread.alone = getattr(_thread, "alone", False), True
     try:
         yield
@@ -98,8 +98,8 @@ def gather(value: T, channel: str = "values") -> list[T]:
             sizes, data = _gatherer(channel)(tf.io.decode_raw(pickle.dumps(value), tf.uint8))
         except tf.errors.OpError as error:
             raise RuntimeError(
-                "Another worker has stopped, or is doing something else. Every worker must make the same calls "
-                "to build, fit, evaluate, predict, save and load: do not put them under `if rank == 0`."
+                "Another worker has stopped, or is doing something else. Every worker must make the same "
+                "calls to build, fit, evaluate, predict, save and load: do not put them under `if rank == 0`."
             ) from error
         return [pickle.loads(part.numpy()) for part in tf.split(data, sizes)]
 

@@ -40,7 +40,7 @@ def save_delta(model: keras.Model, path: str | os.PathLike) -> None:
     """Write the dense state, and the rows that changed or went since the last save, load or delta."""
     if model not in _bases:
         raise ValueError(
-            "A delta follows a full save: use `save`, `save_weights` or `export` first, or load the model from one."
+            "A delta follows a full save: use `save`, `save_weights` or `export` first, or load one."
         )
     ModelState(model, {"follows": _bases[model]}, kind="delta").write(Path(path))
     start_delta(model)
@@ -64,12 +64,14 @@ def _check_follows(wanted: list, found: list) -> None:
         return
     before, now = (max((table[0] for table in identity[1]), default=0) for identity in (wanted, found))
     if before > now:
-        raise ValueError(f"it follows step {before}, and the model is at step {now}: an earlier delta is missing")
+        raise ValueError(
+            f"it follows step {before}, and the model is at step {now}: an earlier delta is missing"
+        )
     if before < now:
         raise ValueError(f"it follows step {before}, and the model is at step {now} already")
     raise ValueError(
-        "it follows another state than the model's: a delta is missing or repeated, it is from another run, or "
-        "the model has changed since it was loaded"
+        "it follows another state than the model's: a delta is missing or repeated, it is from another "
+        "run, or the model has changed since it was loaded"
     )
 
 

@@ -49,7 +49,12 @@ def export(
         inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
         input_signature = [keras.tree.map_structure(_spec_of, inputs)]
     write_export(
-        model, directory, lambda *inputs: model(*inputs, training=False), input_signature, include_optimizer, quantize
+        model,
+        directory,
+        lambda *inputs: model(*inputs, training=False),
+        input_signature,
+        include_optimizer,
+        quantize,
     )
 
 
@@ -78,7 +83,15 @@ def write_export(
 
     def write() -> None:
         with quantized(tables if quantize else []):
-            _write(model, directory, serve, input_signature, trains_on, notes() if trains_on else None, extra_signatures())
+            _write(
+                model,
+                directory,
+                serve,
+                input_signature,
+                trains_on,
+                notes() if trains_on else None,
+                extra_signatures(),
+            )
 
     save_whole(tables, directory, write)
     if trains_on:
@@ -116,7 +129,7 @@ def _write(
         root.lookups = internals.lookup_resources(model)
         root.serve = tf.function(serve, input_signature=input_signature, autograph=False)
         signatures = {"serving_default": root.serve}
-        for name, (function, specs) in (extra_signatures or {}).items():
+        for name, (function, specs) in extra_signatures.items():
             signatures[name] = tf.function(function, input_signature=[specs], autograph=False)
         tf.saved_model.save(root, str(draft), signatures=signatures)
 

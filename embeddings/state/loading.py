@@ -17,7 +17,13 @@ from martlet.embeddings.layer import embedding_layers
 from martlet.embeddings.state import doors
 from martlet.embeddings.state.delta import start_delta
 from martlet.embeddings.state.export import MARKER, open_export
-from martlet.embeddings.state.model_state import ModelState, SavedState, all_or_nothing, naming, open_state_file
+from martlet.embeddings.state.model_state import (
+    ModelState,
+    SavedState,
+    all_or_nothing,
+    naming,
+    open_state_file,
+)
 from martlet.embeddings.state.table_format import read_table
 from martlet.embeddings.table import Table
 
@@ -50,7 +56,7 @@ def open_state(path: Path) -> Iterator[SavedState]:
 
 
 def save_weights(model: keras.Model, path: str | os.PathLike, notes: Any = None) -> None:
-    """Save weights, tables and optimizer state to a `.martlet` file. Workers write their shards in parallel."""
+    """Save weights, tables and optimizer state to a `.martlet` file. Workers write in parallel."""
     if Path(path).suffix != STATE_SUFFIX:
         raise ValueError(f"{path}: the name must end in {STATE_SUFFIX}.")
     ModelState(model, notes).write(Path(path))

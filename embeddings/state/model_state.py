@@ -109,7 +109,13 @@ class ModelState:
     Of the kind "delta", it has only what has changed in the tables.
     """
 
-    def __init__(self, model: keras.Model, notes: Any = None, attachments: Sequence[np.ndarray] = (), kind: str = "model"):
+    def __init__(
+        self,
+        model: keras.Model,
+        notes: Any = None,
+        attachments: Sequence[np.ndarray] = (),
+        kind: str = "model",
+    ):
         if not model.built:
             raise ValueError(f"Model {model.name!r} is not built: call it on a batch first.")
         optimizer = compiled_optimizer(model)

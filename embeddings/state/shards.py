@@ -8,13 +8,20 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from martlet.embeddings import workers
 from martlet.embeddings.state.atomic import atomic_file, scratch_beside
-from martlet.embeddings.state.frames import DamagedError, Pieces, header, read_frames, read_header, write_frames
+from martlet.embeddings.state.frames import (
+    DamagedError,
+    Pieces,
+    header,
+    read_frames,
+    read_header,
+    write_frames,
+)
 from martlet.embeddings.state.table_format import read_table, table_payloads
 from martlet.embeddings.table import Table
 
@@ -109,14 +116,15 @@ def save_whole(tables: Sequence[Table], target: str | os.PathLike, save: Callabl
 
         def write() -> None:
             if not scratch.exists():
-                raise FileNotFoundError(f"The workers must save to a folder that they all see, unlike {target}.")
+                raise FileNotFoundError(
+                    f"The workers must save to a folder that they all see, unlike {target}."
+                )
             with open(paths[workers.rank()], "wb") as file:
                 write_frames(file, (p for table in tables for p in table_payloads(table.snapshot())))
 
         def join() -> None:
-            files: list[BinaryIO] = [stack.enter_context(open(path, "rb")) for path in paths]
-            own, *others = map(read_frames, files)
             with workers.alone(), contextlib.ExitStack() as swaps:
+                own, *others = (read_frames(swaps.enter_context(path.open("rb"))) for path in paths)
                 for table in tables:
                     whole = read_table(own, more_shards=others)
                     table.replace(whole)

@@ -19,7 +19,13 @@ from martlet.embeddings.table import Table
 
 _CHUNK = struct.Struct("<II")  # kind, records
 _END, _RECORDS_WITHOUT_ROWS = 0, 2
-_KINDS = {native.RECORDS: 1, native.PENDING: 3, native.WAITING: 4, native.REMOVED: 5, native.WAITING_REMOVED: 6}
+_KINDS = {
+    native.RECORDS: 1,
+    native.PENDING: 3,
+    native.WAITING: 4,
+    native.REMOVED: 5,
+    native.WAITING_REMOVED: 6,
+}
 _PARTS = {kind: part for part, kind in _KINDS.items()} | {_RECORDS_WITHOUT_ROWS: native.RECORDS}
 _SAVED_SETTINGS = ("dim", "seed", "step", "slot_step", "clock", "initial_accumulator", "inserted", "evicted")
 
@@ -110,7 +116,9 @@ class SavedTable:
         for name, (shape, dtype) in part_shapes(part, size, self.settings).items():
             if name == "rows" and kind == _RECORDS_WITHOUT_ROWS:
                 continue
-            stored = VALUE_DTYPES[self.limits.value_dtype] if (name, part) == ("rows", native.RECORDS) else dtype
+            stored = (
+                VALUE_DTYPES[self.limits.value_dtype] if (name, part) == ("rows", native.RECORDS) else dtype
+            )
             end = at + math.prod(shape) * np.dtype(stored).itemsize
             if end > len(payload):
                 raise DamagedError("it is damaged: a chunk does not hold what it says")
@@ -120,7 +128,7 @@ class SavedTable:
 
 
 def joined_settings(shards: Sequence[SavedTable]) -> native.Settings:
-    """The settings of the table that takes these shards. If they are shared out anew, totals go to the first."""
+    """Settings for the table that takes these shards. Shared out anew, totals go to the first worker."""
     settings = native.Settings.from_buffer_copy(shards[0].settings)
     counts = settings.worker == 0 or shards[0].workers == settings.workers
     for name in ("inserted", "evicted"):

@@ -10,12 +10,12 @@ import tensorflow as tf
 
 import martlet.embeddings as de
 from martlet.embeddings import internals
+from martlet.embeddings.state.delta import start_delta
 from martlet.embeddings.state.doors import expose_to_checkpoints
 from martlet.embeddings.state.export import write_export
 from martlet.embeddings.state.loading import STATE_SUFFIX, holds_state, locate, open_state, save_weights
-from martlet.embeddings.state.delta import start_delta
-from martlet.embeddings.state.shards import save_whole
 from martlet.embeddings.state.model_state import all_or_nothing, compiled_optimizer, naming
+from martlet.embeddings.state.shards import save_whole
 from martlet.models.saving import keras_files, pickling
 from martlet.models.saving.signature_names import signature_names, with_signature_names
 
@@ -58,7 +58,7 @@ class SavableModel(internals.CheckpointAware, keras.Model):
         zipped: bool | None = None,
         include_optimizer: bool = True,
     ) -> None:
-        """Save to a `.keras` or `.martlet` file, to a Keras folder with `zipped=False`, or else as `export` does."""
+        """Save to a `.keras` or `.martlet` file, a folder with `zipped=False`, or else as `export` does."""
         path = _writable(filepath, overwrite)
         if path.suffix in (".h5", ".hdf5"):
             raise ValueError(f"{path}: the legacy .h5 format has no place for tables. Save as .keras.")
@@ -99,7 +99,11 @@ class SavableModel(internals.CheckpointAware, keras.Model):
         de.load_delta(self, filepath)
 
     def export(
-        self, filepath: PathLike, format: str = "tf_saved_model", include_optimizer: bool | None = None, quantize: str | None = None
+        self,
+        filepath: PathLike,
+        format: str = "tf_saved_model",
+        include_optimizer: bool | None = None,
+        quantize: str | None = None,
     ) -> None:
         """Write a SavedModel that serves raw columns with only TensorFlow.
 

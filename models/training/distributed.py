@@ -20,7 +20,9 @@ def synchronize(model: "Model") -> None:
     if workers.size() == 1:
         return
     if any(schema != model.input_schema for schema in workers.gather(model.input_schema)):
-        raise ValueError("The workers' schemas differ. Infer the schema from the same data on each, or load it.")
+        raise ValueError(
+            "The workers' schemas differ. Infer the schema from the same data on each, or load it."
+        )
     workers.broadcast([*model_variables(model), *(model.optimizer.variables if model.compiled else ())])
 
 
@@ -41,7 +43,9 @@ def share_out(loader: Loader, purpose: str) -> tuple[Loader, bool]:
     if len(set(all_options)) > 1:
         raise ValueError("Workers that share data need the same batch_size, shuffle, seed and drop_last.")
     if loader.global_size > 1 and (loader.global_size != workers.size() or len(set(ranks)) < len(ranks)):
-        raise ValueError(f"global_size and global_rank do not fit the {workers.size()} workers: leave them out.")
+        raise ValueError(
+            f"global_size and global_rank do not fit the {workers.size()} workers: leave them out."
+        )
     if purpose == "predict" or loader.global_size > 1:
         return loader, True
     return loader.replace(global_size=workers.size(), global_rank=workers.rank()), True
@@ -59,7 +63,9 @@ def average(
     """The loss and dense gradients of all workers' rows. Moving statistics are averaged in place."""
     values = [loss, *(g for g, _ in pairs), *(v.value * tf.cast(share, v.dtype) for v in statistics)]
     # A mean over no rows may be NaN.
-    values = [tf.where(share > 0, value, tf.zeros((), value.dtype)) for value in map(tf.convert_to_tensor, values)]
+    values = [
+        tf.where(share > 0, value, tf.zeros((), value.dtype)) for value in map(tf.convert_to_tensor, values)
+    ]
     loss, *means = (total / workers.size() for total in workers.add_up(values, "gradients"))
     for statistic, mean in zip(statistics, means[len(pairs) :], strict=True):
         statistic.assign(mean)

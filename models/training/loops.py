@@ -83,7 +83,11 @@ def _stride(model: "Model", callbacks: Sequence[Callback], phase: str) -> float:
         if (
             set(owners)
             - patient
-            - ({"ModelCheckpoint", "BackupAndRestore", "TensorBoard", "TableStatistics"} if by_epoch else set())
+            - (
+                {"ModelCheckpoint", "BackupAndRestore", "TensorBoard", "TableStatistics"}
+                if by_epoch
+                else set()
+            )
         ):
             return 1
     return math.inf

@@ -117,7 +117,9 @@ class Objective:
         for metric in self.metrics:
             metric.reset_state()
 
-    def loss(self, scored: Mapping[str, Scored], penalties: Sequence[Any], shares: Callable | None = None) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
+    def loss(
+        self, scored: Mapping[str, Scored], penalties: Sequence[Any], shares: Callable | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
         """The batch's loss, its parts for `record`, and with `shares` this worker's weight among all."""
         if silent := [task.name for task in self.tasks if task.name not in scored]:
             raise ValueError(f"The heads {silent} are in the model, but it never calls them.")

@@ -37,7 +37,9 @@ def prepare_optimizer(optimizer: keras.Optimizer, model: keras.Model) -> None:
     """Refuse, at `compile`, an optimizer that the model's tables cannot follow."""
     inner = unwrap(optimizer)
     for member in (optimizer, *members(optimizer)):
-        workers.refuse_horovod_optimizer(member, "Give `compile` the plain optimizer: the model averages them.")
+        workers.refuse_horovod_optimizer(
+            member, "Give `compile` the plain optimizer: the model averages them."
+        )
         if isinstance(member, Averaging):
             raise ValueError("optimizer: an mm.Model averages gradients itself. Give it the plain optimizer.")
     if isinstance(inner, keras.optimizers.MultiOptimizer):

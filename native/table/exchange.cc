@@ -86,7 +86,7 @@ std::unique_ptr<Table> stand_in(const Table& table) {
   const Settings& real = table.settings();
   Settings settings{};
   settings.dim = real.dim, settings.has_text = real.has_text, settings.value_type = real.value_type;
-  settings.initializer = real.initializer, settings.seed = real.seed;
+  settings.initializer = real.initializer, settings.seed = real.seed, settings.min_count = real.min_count;
   auto made = std::make_unique<Table>(settings);
   std::vector<float> spare(real.dim);
   made->set_row(made->record(kDefaultRecord), table.row(table.record(kDefaultRecord), spare.data()));

@@ -27,7 +27,7 @@ inline KeyCounts read_bags(const Lookup& job, size_t first_bag, size_t end_bag) 
     counts.unknown += bags.keys.mark(i) == kKey;
     if (bags.keys.mark(i) == kPadding)
       std::fill(spare.begin(), spare.end(), 0.f);
-    else if (job.fresh_rows)
+    else if (job.fresh_rows && (!table.waiting || bags.keys.mark(i) == kMissing))
       table.initial_row(bags.keys, i, spare.data());
     else
       return table.row(table.record(kDefaultRecord), spare.data());

@@ -22,7 +22,7 @@ def table_state(table):
     snapshot = table.snapshot()
     for part in (native.RECORDS, native.PENDING, native.WAITING):
         for chunk in snapshot.read(part):
-            for i, key in enumerate(chunk.key_values(table.key_dtype).tolist()):
+            for i, key in enumerate(chunk.key_values("int64").tolist()):
                 values = chunk.rows[i] if part != native.WAITING else [], chunk.slots[i].ravel()
                 name = part, int(chunk.marks[i]), key if chunk.marks[i] == native.KEY else None
                 state[name] = chunk.counters[i].tolist(), np.concatenate(values).tolist()

@@ -32,7 +32,9 @@ def rows(seed, count=3 * GLOBAL_BATCH + 1):
         "genres": [list(rng.integers(0, 9, n % 4)) for n in item],
         "weight": np.ones(count),
     }
-    return pd.DataFrame(columns | {"click": (user + rng.integers(0, 60, count) > 100 + 20 * seed).astype(int)})
+    return pd.DataFrame(
+        columns | {"click": (user + rng.integers(0, 60, count) > 100 + 20 * seed).astype(int)}
+    )
 
 
 def ranker(optimizer, *blocks, **limits):
@@ -92,7 +94,9 @@ def plain_batches():
 
 
 def compiled(model):
-    model.compile(de.DistributedOptimizer(keras.optimizers.Adam(0.05)), "binary_crossentropy", metrics=["auc"])
+    model.compile(
+        de.DistributedOptimizer(keras.optimizers.Adam(0.05)), "binary_crossentropy", metrics=["auc"]
+    )
     return model
 
 

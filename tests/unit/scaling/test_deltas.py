@@ -101,7 +101,9 @@ actions = st.sampled_from(["train"] * 4 + ["delta"] * 2 + ["remove", "assign", "
 )
 def test_deltas_follow_any_history(tmp_path_factory, history, key_dtype, min_count):
     folder = tmp_path_factory.mktemp("deltas")
-    (live, layer), (follower, _) = (plain(key_dtype, min_count=min_count, max_size=6, max_waiting=4) for _ in "ab")
+    (live, layer), (follower, _) = (
+        plain(key_dtype, min_count=min_count, max_size=6, max_waiting=4) for _ in "ab"
+    )
     de.save_weights(live, folder / "base.martlet")
     de.load_weights(follower, folder / "base.martlet")
     earlier = live.get_weights()

@@ -13,7 +13,9 @@ import martlet.embeddings as de
 
 
 def sgd_layer(dim=2, key_dtype="int64", **options):
-    return de.DynamicEmbedding(dim, optimizer=keras.optimizers.SGD(1.0), seed=1, key_dtype=key_dtype, **options)
+    return de.DynamicEmbedding(
+        dim, optimizer=keras.optimizers.SGD(1.0), seed=1, key_dtype=key_dtype, **options
+    )
 
 
 class Reference:
@@ -51,7 +53,9 @@ batches = st.lists(st.integers(-12, 12), max_size=9)
 
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(
-    st.lists(st.tuples(st.sampled_from(["seen"] * 5 + ["sampled", "remove", "reload"]), batches), max_size=30),
+    st.lists(
+        st.tuples(st.sampled_from(["seen"] * 5 + ["sampled", "remove", "reload"]), batches), max_size=30
+    ),
     st.sampled_from([1, 1, 2, 3]),
     st.sampled_from([(None, "lru"), (3, "lru"), (8, "lru"), (3, "lfu"), (8, "lfu")]),
     st.sampled_from([None, 1, 4]),
@@ -71,7 +75,9 @@ def test_keys_come_and_go_as_in_the_reference(actions, min_count, size_and_polic
             step(layer, ids, counted=action == "seen")
             reference.train(ids, action == "seen")
         records = layer.table.records("counters")
-        found = dict(zip(records["keys"].tolist(), map(tuple, records["counters"][:, :2].tolist()), strict=True))
+        found = dict(
+            zip(records["keys"].tolist(), map(tuple, records["counters"][:, :2].tolist()), strict=True)
+        )
         assert found == reference.rows
         counts = layer.table.statistics()
         assert (counts["inserted"], counts["evicted"]) == (reference.inserted, reference.evicted)

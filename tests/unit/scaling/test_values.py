@@ -14,7 +14,9 @@ halves = pytest.mark.parametrize("value_dtype", ["bfloat16", "float16"])
 def all_values(value_dtype):
     """Every finite value of the type from 0 up, in order."""
     last = 0x7F7F if value_dtype == "bfloat16" else 0x7BFF
-    return np.arange(last + 1, dtype=np.uint16).view(tf.as_dtype(value_dtype).as_numpy_dtype).astype(np.float32)
+    return (
+        np.arange(last + 1, dtype=np.uint16).view(tf.as_dtype(value_dtype).as_numpy_dtype).astype(np.float32)
+    )
 
 
 @halves
@@ -98,7 +100,8 @@ def test_an_int8_export_is_a_quarter_the_size_and_close_for_rows_of_any_scale(tm
     de.export(model, tmp_path / "small", quantize="int8")
     de.export(model, tmp_path / "full")
     assert stored_rows(tmp_path / "small").nbytes / stored_rows(tmp_path / "full").nbytes < 0.26
-    served = tf.saved_model.load(str(tmp_path / "small")).serve(np.arange(1001)).numpy()
+    loaded = tf.saved_model.load(str(tmp_path / "small"))
+    served = loaded.serve(np.arange(1001)).numpy()
     assert (np.abs(served[:-1] - rows).max(axis=1) <= np.abs(rows).max(axis=1) / 210).all()
     assert not served[-1].any()
     with pytest.raises(ValueError, match="serving only"):
@@ -113,7 +116,8 @@ def test_an_export_keeps_16_bit_rows_and_loads_back(value_dtype, tmp_path):
     model.fit(np.arange(40), np.ones((40, 32)), verbose=0)
     de.export(model, tmp_path)
     assert stored_rows(tmp_path).itemsize == 2
-    served = tf.saved_model.load(str(tmp_path)).serve(np.arange(50))
+    loaded = tf.saved_model.load(str(tmp_path))
+    served = loaded.serve(np.arange(50))
     np.testing.assert_array_equal(served, model(np.arange(50)))
     de.load_weights(again, tmp_path)
     assert model_state(again) == model_state(model)

@@ -151,7 +151,9 @@ def test_the_export_serves_with_only_tensorflow(two, folder):
         "assert not {'martlet', 'horovod'} & set(sys.modules)\n"
         "pickle.dump(scores.numpy(), sys.stdout.buffer)"
     )
-    output = subprocess.check_output([sys.executable, "-c", script, folder / "export"], input=pickle.dumps(inputs))
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, folder / "export"], input=pickle.dumps(inputs)
+    )
     np.testing.assert_allclose(pickle.loads(output), two[0]["predictions"], atol=1e-5)
 
 
