@@ -100,6 +100,8 @@ def accumulated_gradient(optimizer: keras.Optimizer, variable: keras.Variable) -
 
 def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
     """Whether `exclude_from_weight_decay` has left this variable alone."""
+    if not hasattr(optimizer, "_is_excluded_from_weight_decay"):  # Keras 3.15
+        return optimizer._use_weight_decay(variable)
     return not optimizer._is_excluded_from_weight_decay(variable)
 
 

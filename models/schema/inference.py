@@ -96,7 +96,9 @@ class _Survey:
 
         total, start = data.num_rows, 0
         sample = np.sort(np.random.default_rng(0).choice(total, min(total, SAMPLE_ROWS), replace=False))
-        with tqdm(desc="Inferring the schema", total=total, unit=" rows", delay=3, leave=False) as progress:
+        with tqdm(
+            desc="Inferring the schema", total=total, unit=" rows", delay=3, mininterval=1, leave=False
+        ) as progress:
             for table in data.batches(columns=names):
                 first, last = np.searchsorted(sample, [start, start + len(table)])
                 self._add(table, sample[first:last] - start, roles)

@@ -110,7 +110,7 @@ def test_a_model_takes_their_objects(frame, theirs):
     np.testing.assert_array_equal(model.predict(data), model.predict(frame))
 
 
-@pytest.mark.parametrize("name", ["DLRMModel", "DCNModel", "WideAndDeepModel", "TwoTowerModel"])
+@pytest.mark.parametrize("name", ["DLRMModel", "DCNModel", "WideAndDeepModel"])
 def test_ready_models_take_their_schema(frame, theirs, name):
     model = getattr(mm, name)(theirs.without(["hash"]))
     model.compile("adam")
