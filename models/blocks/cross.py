@@ -50,6 +50,7 @@ class CrossBlock(Block):
                 bias_initializer=fresh_initializer(bias_initializer),
                 kernel_regularizer=kernel_regularizer,
                 bias_regularizer=bias_regularizer,
+                dtype=self.dtype_policy,
             )
             for _ in range(check_count("depth", depth))
         )

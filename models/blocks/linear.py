@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from martlet.models.core import Block, call_layer, current_batch, walk
+from martlet.models.core import Block, ConcatFeatures, ParallelBlock, call_layer, current_batch, walk
 from martlet.models.core.combinators import as_layers
 from martlet.models.core.config import register
 from martlet.models.core.features import as_features, concat
@@ -44,7 +44,7 @@ class LinearBlock(Block):
         categorical = features.select_by_tag(Tags.CATEGORICAL)
         if encodings is None:
             encodings = [CategoryEncoding(categorical)] if categorical else []
-        given = as_layers([encodings])
+        given = [part for layer in as_layers([encodings]) for part in _branches(layer)]
         weighted = [layer for layer in given if _has_own_weights(layer)]
         if binned_columns(features):
             weighted.append(BinEmbeddings(features, 1, "zeros"))
@@ -77,3 +77,12 @@ class LinearBlock(Block):
 
 def _has_own_weights(layer: keras.Layer) -> bool:
     return any(isinstance(part, CategoryEncoding | Crosses) for part in walk(layer))
+
+
+def _branches(layer: keras.Layer) -> list[keras.Layer]:
+    """Take apart a block that only joins its branches, if some have weights while others need slopes."""
+    if not isinstance(layer, ParallelBlock) or layer.pre is not None or layer.post is not None:
+        return [layer]
+    parts = [part for branch in layer.branches for part in _branches(branch)]
+    only_joins = isinstance(layer.aggregation, ConcatFeatures | None)
+    return parts if only_joins and not all(map(_has_own_weights, parts)) else [layer]

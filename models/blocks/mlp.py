@@ -99,9 +99,9 @@ class DenseResidualBlock(Block):
         super().__init__(**kwargs)
         steps = []
         for _ in range(check_count("depth", depth)):
-            layers = [SquareDense(low_rank_dim, use_bias=use_bias)]
-            layers += [keras.layers.Dropout(dropout)] if dropout else []
-            layers += [] if normalization is None else [_normalization(normalization, None)]
+            layers = [SquareDense(low_rank_dim, use_bias=use_bias, dtype=self.dtype_policy)]
+            layers += [keras.layers.Dropout(dropout, dtype=self.dtype_policy)] if dropout else []
+            layers += [] if normalization is None else [_normalization(normalization, self.dtype_policy)]
             steps.append(SequentialBlock(layers))
         self.steps = tuple(steps)
         self.activation = keras.activations.get(activation)
@@ -131,6 +131,7 @@ class SquareDense(Block):
                 use_bias=False,
                 kernel_initializer=fresh_initializer(options.get("kernel_initializer", "glorot_uniform")),
                 kernel_regularizer=options.get("kernel_regularizer"),
+                dtype=options.get("dtype"),
             )
         self.dense = keras.layers.Dense(1, **options)
 

@@ -19,7 +19,7 @@ from martlet.models.inputs.table import EmbeddingTable, Read, embed
 from martlet.models.schema import ColumnSchema, Schema, Tags, as_schema
 
 _TABLE_KEYWORDS = (
-    *de.TABLE_OPTIONS,
+    *(name for name in de.TABLE_OPTIONS if name != "padding_id"),
     "embeddings_initializer",
     "embeddings_regularizer",
     "l2_batch_regularization_factor",

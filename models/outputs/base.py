@@ -10,6 +10,7 @@ from martlet.models.core import BatchContext, Block, Scored, call_layer, current
 from martlet.models.core.combinators import as_block
 from martlet.models.core.config import layer_name, snake_case
 from martlet.models.core.features import concat_if_several
+from martlet.models.data.batch import MISSING
 from martlet.models.outputs.sample_weight import ColumnBasedSampleWeight
 from martlet.models.schema import ColumnSchema, Schema, Tags, as_schema
 
@@ -112,6 +113,9 @@ class ModelOutput(Block):
         if batch is not None:
             labels = self.read_labels(batch)
             targets, mask = self.prepare_labels(labels)
+            # Integer labels cannot be NaN, so a flag beside them marks the missing ones.
+            if (missing := batch.targets.get(f"{self.target}{MISSING}")) is not None:
+                mask = tf.where(missing, 0.0, 1.0 if mask is None else mask)
             batch.scored[self.full_name] = Scored(predictions, targets, self.weigh(batch, labels), mask)
         return predictions
 

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from martlet.models.core import BatchContext, Block
 from martlet.models.core.config import register
+from martlet.models.data.batch import MISSING
 
 
 @register
@@ -49,7 +50,8 @@ class ColumnBasedSampleWeight(Block):
         if self.binary_class_weights is not None:
             negative, positive = self.binary_class_weights
             weights = tf.where(tf.equal(values, 1.0), positive, negative)
-        return tf.where(tf.math.is_nan(values), 0.0, weights)
+        missing = batch.targets.get(f"{name}{MISSING}", batch.features.get(f"{name}{MISSING}", False))
+        return tf.where(tf.math.is_nan(values) | missing, 0.0, weights)
 
     def call(self, inputs: Any) -> Any:
         return inputs

@@ -26,7 +26,7 @@ def DeepFMModel(
     Args:
         schema: It needs two features that are categories or numbers.
         embedding_dim: The width of the embeddings. The default is 16.
-        deep_block: The default is `MLPBlock([64])`.
+        deep_block: The default is `MLPBlock([128, 64])`.
         input_block: Replaces the embeddings, as `fm_input_block` in `FMBlock`.
         wide_input_block: Replaces the first-order weights of the categories, as in `FMBlock`.
         wide_logit_block: Replaces the sum of the first-order terms.
@@ -37,7 +37,7 @@ def DeepFMModel(
     """
     features, outputs = features_and_outputs(schema, prediction_tasks)
     deep = SequentialBlock(
-        MLPBlock([64]) if deep_block is None else deep_block, deep_logit_block or [], name="deep"
+        MLPBlock([128, 64]) if deep_block is None else deep_block, deep_logit_block or [], name="deep"
     )
     fm_arguments = (features, input_block, wide_input_block, wide_logit_block, embedding_dim)
     return Model(DeepFM(deep, can_add_terms(outputs), *fm_arguments), outputs, schema=schema)

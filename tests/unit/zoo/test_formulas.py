@@ -117,3 +117,11 @@ def test_ncf():
     ]
     assert_allclose(predictions, sigmoid(dense(head, np.hstack(hidden))), atol=1e-6)
     assert sorted(model.input_schema.column_names) == ["item", "user"]
+
+
+def test_numbers_in_a_given_wide_block_get_slopes():
+    wide = mm.InputBlock(SCHEMA, categorical=mm.CategoryEncoding(SCHEMA))
+    model = mm.WideAndDeepModel(SCHEMA, None, wide_input_block=wide)
+    predictions, rows, head = by_hand(model)
+    logit = rows["wide/item"] + rows["wide/user"] + dense(inside(model, mm.LinearBlock)[0].slopes, PRICE)
+    assert_allclose(predictions, sigmoid(logit + head.bias.numpy()), atol=1e-6)
