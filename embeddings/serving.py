@@ -57,6 +57,8 @@ class ServingTable(tf.saved_model.experimental.TrackableResource):
         self.key_type = tf.string if table.key_dtype == "string" else tf.int64
         self.row_type = np.int8 if table.handle in _quantized else VALUE_DTYPES[table.limits.value_dtype]
         _copies[_copy_key(table)] = self
+        with tf.init_scope():  # A handle first asked for in a trace would name a table that no load fills.
+            _ = self.resource_handle
 
     def fill(self, snapshot: Snapshot) -> Iterator[Columns]:
         """Take the snapshot's rows, passing each chunk on for whoever saves the rest of it."""
