@@ -134,6 +134,7 @@ def backup(folder):
 
 def restore_backup(model, folder):
     train(model, epochs=1, callbacks=[backup(folder)])  # Epoch 1 is done, so this only restores.
+    model._initial_epoch = None  # Keras would start every later fit at that epoch.
 
 
 def pickled(dumps, name):
