@@ -5,6 +5,7 @@ from martlet.models.core import *
 from martlet.models.data import *
 from martlet.models.inputs import *
 from martlet.models.outputs import *
+from martlet.models.retrieval import *
 from martlet.models.saving import *
 from martlet.models.schema import *
 from martlet.models.training import *

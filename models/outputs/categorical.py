@@ -5,12 +5,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+import martlet.embeddings as de
 from martlet.models.core.config import register
 from martlet.models.outputs.base import ModelOutput, fill_missing
+from martlet.models.outputs.contrastive import tied_head
+from martlet.models.outputs.losses import candidate_loss
 from martlet.models.outputs.scalar import dense_options, sole_target
+from martlet.models.outputs.topk_metrics import default_topk_metrics
 from martlet.models.schema import ColumnSchema, Schema, Tags
 
-_CROSS_ENTROPY_NAMES = ("ce", "sce", "categorical_crossentropy", "sparse_categorical_crossentropy")
 _MAX_CLASSES = 2**24  # labels travel as float32
 
 
@@ -21,7 +24,8 @@ class CategoricalOutput(ModelOutput):
     Column `i` belongs to `classes[i]`. Labels may be positions or one-hot rows.
 
     Args:
-        to_call: The target's name, column or schema. `target=` is the same.
+        to_call: The target's name, column or schema. `target=` is the same. An `EmbeddingTable` gives a
+            `ContrastiveOutput` tied to it, which trains by sampled softmax and predicts over all its keys.
         target_name: The column to read labels from, if it has another name.
 
     `ModelOutput` describes the other arguments.
@@ -29,6 +33,11 @@ class CategoricalOutput(ModelOutput):
 
     saved_attributes = ("dense",)
     target_tags = (Tags.MULTI_CLASS, Tags.CATEGORICAL)
+
+    def __new__(cls, to_call: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(to_call, de.DynamicEmbedding):
+            return tied_head(to_call, *args, **kwargs)
+        return super().__new__(cls, to_call, *args, **kwargs)
 
     def __init__(
         self,
@@ -86,26 +95,16 @@ class CategoricalOutput(ModelOutput):
 
     def default_loss(self) -> keras.losses.Loss:
         """Return cross-entropy from logits."""
-        return keras.losses.CategoricalCrossentropy(from_logits=True, dtype="float32")
+        return candidate_loss(None)
 
     def default_metrics(self) -> list[keras.metrics.Metric]:
-        """Return accuracy."""
-        return [keras.metrics.CategoricalAccuracy(name="accuracy")]
+        """Return accuracy and, with more than ten classes, the five top-k metrics at 10."""
+        ranking = default_topk_metrics(10) if len(self.classes) > 10 else []
+        return [keras.metrics.CategoricalAccuracy(name="accuracy"), *ranking]
 
     def resolve_loss(self, identifier: Any) -> keras.losses.Loss:
         """Return a loss object. Every form of cross-entropy is computed from the logits."""
-        if isinstance(identifier, str) and identifier in _CROSS_ENTROPY_NAMES:
-            return self.default_loss()
-        loss = super().resolve_loss(identifier)
-        if getattr(getattr(loss, "function", None), "__name__", None) in _CROSS_ENTROPY_NAMES:
-            return self.default_loss()
-        if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
-            if loss.get_config()["ignore_class"] is not None:
-                raise ValueError("`ignore_class` is not supported: make those labels missing instead.")
-            return keras.losses.CategoricalCrossentropy(True, reduction=loss.reduction, dtype="float32")
-        if isinstance(loss, keras.losses.CategoricalCrossentropy | keras.losses.CategoricalFocalCrossentropy):
-            return type(loss).from_config({**loss.get_config(), "from_logits": True})
-        return loss
+        return candidate_loss(identifier)
 
     def predict_from(self, inputs: Any, temperature: float, training: bool | None) -> Any:
         """Return the logits."""
