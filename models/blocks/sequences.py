@@ -126,7 +126,7 @@ class BroadcastToSequence(Block):
         steps = next((value for value in sequences if isinstance(value, tf.RaggedTensor)), None)
         if steps is None:
             raise ValueError(
-                f"None of {list(self.sequence_names)} is a sequence here. Embed them with `sequence_combiner=None`."
+                f"None of {list(self.sequence_names)} is a sequence: use `sequence_combiner=None`."
             )
         for name in self.context_names:
             if isinstance(features.get(name), tf.RaggedTensor):

@@ -44,7 +44,7 @@ class TransformerBlock(Block):
         max_length: Only this many of the latest steps are read and returned.
         inner_dim: The dense network's width. The default is `4 * d_model`.
 
-    >>> Model(inputs, MLPBlock([64]), TransformerBlock(64, n_head=2, n_layer=2), CategoricalOutput(item_table))
+    >>> Model(inputs, MLPBlock([64]), TransformerBlock(64), CategoricalOutput(item_table))
     """
 
     saved_attributes: ClassVar[tuple[str, ...]] = (
@@ -107,7 +107,7 @@ class TransformerBlock(Block):
             steps = call_layer(self.pre, steps, training)
         if not isinstance(steps, tf.RaggedTensor) or steps.shape[-1] != self.d_model:
             raise ValueError(
-                f"TransformerBlock needs sequences of width {self.d_model}, but got shape {steps.shape}. Embed "
+                f"TransformerBlock needs sequences of width {self.d_model}, not shape {steps.shape}. Embed "
                 f"lists with `sequence_combiner=None`, and put MLPBlock([{self.d_model}]) before the block."
             )
         steps = tf.cast(steps, self.compute_dtype)
@@ -132,7 +132,7 @@ class TransformerBlock(Block):
 
 @register
 class AttentionLayer(Block):
-    """One layer of a transformer. It takes the steps of all sequences as rows, and pads only for attention."""
+    """One layer of a transformer. It takes all sequences' steps as rows, and pads only for attention."""
 
     def __init__(
         self,

@@ -57,7 +57,7 @@ class Transient(SimpleNamespace):
 
 @register
 class SortedRows(internals.ExportAware):
-    """Reads all of a table at once. Its snapshot is made when first needed, and again when the table changes."""
+    """Reads all of a table at once. A snapshot is made when needed, and kept until the table changes."""
 
     def __init__(self, layer: de.DynamicEmbedding, **kwargs: Any) -> None:
         super().__init__(**{"dtype": "float32", **kwargs})
@@ -92,7 +92,7 @@ class SortedRows(internals.ExportAware):
         if not internals.in_save_context():
             return tf.matmul(queries, self.matrix(), transpose_b=True)
         exported = self.exported_children()
-        scores = tf.matmul(queries, exported["copy"].rows, transpose_b=True)
+        scores = tf.matmul(queries, exported["copy"].as_floats(exported["copy"].rows), transpose_b=True)
         if "row_numbers" in exported:
             return tf.gather(scores, exported["row_numbers"], axis=1)
         return scores[:, serving.FIRST_KEY_ROW :]

@@ -1,4 +1,4 @@
-"""Pairs each query vector with the item that it should predict, and refuses a model that can see that item."""
+"""Pairs each query with the item that it should predict, and refuses a model that can see that item."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from martlet.models.data.batch import MISSING
 
 
 class Pairs(NamedTuple):
-    """Queries and their items, which count only where `valid`. `rows` says which row of the batch each is from."""
+    """Queries and their items, which count only where `valid`. `rows` are their rows in the batch."""
 
     queries: tf.Tensor
     ids: tf.Tensor

@@ -115,7 +115,7 @@ class PopularityBiasAt(ListMetric):
 
 @register
 class NoveltyAt(PopularityBiasAt):
-    """The mean of `-ln(share of the training rows)` over listed items. The arguments are `PopularityBiasAt`'s."""
+    """The mean of `-ln(share of the training rows)` over listed items. See `PopularityBiasAt`."""
 
     label = "novelty"
 

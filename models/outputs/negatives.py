@@ -102,7 +102,7 @@ class Negatives(Block):
         )
 
     def log_chance(self, ids: tf.Tensor, batch_items: Any, draw: Draw | None, training: bool) -> tf.Tensor:
-        """Return the log of each id's chance of coming up at least once: among `batch_items`, or in `draw`."""
+        """Return the log of each id's chance of coming up among `batch_items` or in `draw`."""
         counts, totals = self.counts(ids)
         total = tf.reduce_max(totals)
         if training:

@@ -77,7 +77,7 @@ class PopularitySampler(Block):
 
 @register
 class UniformSampler(PopularitySampler):
-    """`"uniform"`: draws `num_sampled` items for each batch, all equally likely, so that rare ones come up."""
+    """`"uniform"`: draws `num_sampled` items for each batch, all equally likely."""
 
     def __init__(self, num_sampled: int = 256, **kwargs: Any) -> None:
         super().__init__(num_sampled, 0.0, **kwargs)

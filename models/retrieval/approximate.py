@@ -45,7 +45,7 @@ class ApproximateIndex:
         return self._index.search(queries, depth, params=options)
 
     def effort_for(self, searcher: Searcher, queries: np.ndarray, k: int, recall: float) -> Effort | None:
-        """Return the least effort that finds this share of the queries' top k, or None if only exact search does."""
+        """Return the least effort that finds this share of the queries' top k, or None if none does."""
         kth_best = searcher.exact(queries, k)[0][:, -1:]
 
         def reaches(effort: Effort) -> bool:

@@ -36,7 +36,7 @@ class Vectors(Dataset):
 
 @register
 class Encoder(Model):
-    """One tower of a retrieval model. It can predict, save, pickle and export alone, but is fitted in that model.
+    """One tower of a retrieval model, in which it is fitted. Alone, it can predict, save and export.
 
     A dict of outputs is concatenated, and of a sequence the last step is the vector.
 
@@ -107,7 +107,7 @@ class Encoder(Model):
         layers = de.embedding_layers(self)
         if self.input_schema.column_names != [column.name] or not layers:
             raise ValueError(
-                f"The tower reads {self.input_schema.column_names}, so it needs rows with those columns, one for "
+                f"The tower reads {self.input_schema.column_names}, so it needs such a row for "
                 f"each {column.name!r}. `unique_by_tag(data, Tags.ITEM)` makes them from a log."
             )
         keys = layers[0].table.keys()

@@ -40,7 +40,7 @@ def as_metrics(metrics: Any) -> list[Any]:
 def evaluate(
     request: Request, metrics: Sequence[Any], target: ColumnSchema, by_user: bool
 ) -> dict[str, float]:
-    """Return each metric over the request's rows, whose column `target` holds the wanted item or ends in it."""
+    """Return each metric over the request's rows, whose column `target` is, or ends in, the wanted item."""
     top, data = request.top, request.loader.dataset
     users = _codes(read_ids(data, top.user_column)) if by_user else np.arange(data.num_rows)
     is_first = np.zeros(len(users), bool)
@@ -113,7 +113,7 @@ class TopKValidation(keras.callbacks.Callback):
         every_epochs: Skip the epochs between.
         **options: For `TopKEncoder.evaluate`, such as `exclude`, `k` and `average`.
 
-    >>> stop = keras.callbacks.EarlyStopping("val_catalogue_ndcg_at_10", mode="max", restore_best_weights=True)
+    >>> stop = keras.callbacks.EarlyStopping("val_catalogue_ndcg_at_10", mode="max", patience=3)
     >>> model.fit(train, epochs=50, callbacks=[TopKValidation(valid, exclude=train), stop])
     """
 

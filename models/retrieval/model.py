@@ -113,7 +113,7 @@ class RetrievalModel(Model):
         batch_size: int | None = None,
         **options: Any,
     ) -> TopKEncoder:
-        """Return a snapshot that recommends from `candidates`: one row for each item, with the tower's columns.
+        """Return a snapshot that recommends from `candidates`: a row for each item, with its features.
 
         A model that knows items only by id needs no rows. `TopKEncoder` describes the other arguments.
         """

@@ -26,7 +26,7 @@ def as_conditions(positives: Any, schema: Schema) -> Conditions | None:
             name = targets.first.name
             example = repr(name) if _is_binary(targets.first) else f"{{{name!r}: 4}} for values of at least 4"
             raise ValueError(
-                f"A retrieval model learns that each row's user wanted its item, but the schema has the targets "
+                f"Retrieval learns that each row's user wanted its item, but the schema has the targets "
                 f"{targets.column_names}. Say which rows count: positives={example}, or positives='all'."
             )
         return None

@@ -60,7 +60,7 @@ class Request:
         self.histories = top.history_columns if self.exclude_history else []
         if self.exclude_history and not self.histories:
             raise ValueError(
-                f"exclude_history: the query tower reads no list of {top.index.column.name!r}. Use `exclude=`."
+                f"exclude_history: the tower reads no list of {top.index.column.name!r}. Use `exclude=`."
             )
         self.columns = Schema() if self.loader.transforms else top.input_schema
         self.columns += Schema([self.exclusions.user] if self.exclusions and self.exclusions.user else [])

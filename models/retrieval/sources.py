@@ -77,7 +77,7 @@ def _reads(encoder: Encoder | None, names: list[str]) -> bool:
 
 
 def tuning_vectors(encoder: Encoder, queries: Any) -> np.ndarray:
-    """Return the vectors of some of the queries or, without any, of rows made from ids that the tower knows."""
+    """Return the vectors of some of the queries or, without any, of rows made from known ids."""
     rng = np.random.default_rng(0)
     if queries is not None:
         data = as_dataset(queries)

@@ -84,7 +84,7 @@ class TopKEncoder(Model):
 
     @classmethod
     def from_model(cls, model: Model, candidates: Any = None, strategy: str = "exact", **options: Any) -> Any:
-        """Return the top-k model of a `RetrievalModel`, or of any model that ends in a head tied to a table."""
+        """Return the top-k model of a `RetrievalModel`, or of any model that ends in a tied head."""
         towers = Towers.of(model)
         head: Any = towers.head
         known = {
@@ -201,9 +201,9 @@ class TopKEncoder(Model):
         return TopKPrediction(*(np.concatenate(side) for side in zip(*results, strict=True)))
 
     def batch_predict(self, dataset: Any, batch_size: int | None = None, **options: Any) -> Dataset:
-        """Return a lazy `Dataset` of the input columns, `score_0`, ... and `id_0`, ... Its `to_parquet` streams.
+        """Return a lazy `Dataset` of the input columns, `score_0`, ... and `id_0`, ...
 
-        Empty places are null. The options are those of `predict`.
+        Its `to_parquet` streams. Empty places are null. The options are those of `predict`.
         """
         request = Request(self, dataset, batch_size, **options)
         added = [f"{kind}_{place}" for kind in ("score", "id") for place in range(request.depth)]
@@ -227,7 +227,7 @@ class TopKEncoder(Model):
     def ranking_rows(
         self, users: Any, items: Any = None, batch_size: int | None = None, **options: Any
     ) -> Any:
-        """Return a DataFrame for a ranker: a row for each user and recommended item, with the columns of both.
+        """Return a DataFrame for a ranker: a row for each user and recommended item, with their columns.
 
         It also has `retrieval_score` and `retrieval_rank`, from 1. The options are those of `predict`.
         """
@@ -256,7 +256,7 @@ class TopKEncoder(Model):
         exclude_history: bool = False,
         pre: Any = None,
     ) -> Any:
-        """Compare recommendations from the whole catalogue with each positive row's item, or a sequence's last.
+        """Rank the whole catalogue for each positive row's item, or for each sequence's last.
 
         Args:
             k: The length of list for the default metrics.
@@ -291,7 +291,7 @@ class TopKEncoder(Model):
         return results if return_dict else list(results.values())
 
     def extra_signatures(self) -> dict[str, Any]:
-        """Return the signature "recommend", which also takes `k` and a list of ids to exclude for each row."""
+        """Return the signature "recommend", which also takes `k` and ids to exclude for each row."""
         own = {
             "k": tf.TensorSpec([], tf.int32, "k"),
             f"exclude{VALUES}": tf.TensorSpec([None], self.index.rows.key_type, f"exclude{VALUES}"),

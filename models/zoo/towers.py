@@ -15,7 +15,7 @@ _COSINE_TEMPERATURE = 0.2
 
 
 def one_column(schema: Schema, choice: Any, argument: str) -> ColumnSchema:
-    """Return the column with a tag or name. Beside single ids, lists of them are histories and do not count."""
+    """Return the column with a tag or name. Beside single ids, lists are histories and do not count."""
     found = schema.select_by_name(choice) if isinstance(choice, str) and choice in schema else None
     columns = list(found or schema.select_by_tag(choice))
     columns = [column for column in columns if not column.is_list] or columns
@@ -40,7 +40,7 @@ def split_features(schema: Any, item: ColumnSchema, query_tag: Any, item_tag: An
         raise ValueError(f"The features {both} are tagged for both towers, but can be in only one.")
     if neither := (features - query - items).column_names:
         raise ValueError(
-            f"The features {neither} belong neither to the user nor to the item, and a tower sees only one of them. "
+            f"The features {neither} belong neither to the user nor to the item, so no tower can read them. "
             "List each under `user=`, `item=` or `ignore=` in Schema.infer."
         )
     return query, items
