@@ -107,14 +107,18 @@ class LockstepFeed(Feed):
             batches, last = itertools.chain.from_iterable(map(Block.unrolled, blocks)), None
             while any(workers.gather((batch := next(batches, None)) is not None)):
                 last = batch or last or next(next(self._own.blocks(seed, number)).unrolled())
-                yield batch or Block(keras.tree.map_structure_with_path(_no_rows, last.data))
+                yield batch or Block(_no_rows(last.data))
 
     def identity(self) -> list[Any]:
         return workers.gather(self._own.identity())
 
 
-def _no_rows(path: tuple, column: Any) -> Any:
-    return None if column is None else column[: 1 if path and str(path[-1]).endswith(OFFSETS) else 0]
+def _no_rows(data: Any, name: str = "") -> Any:
+    if isinstance(data, Mapping):
+        return {key: _no_rows(column, key) for key, column in data.items()}
+    if isinstance(data, tuple):
+        return tuple(map(_no_rows, data))
+    return None if data is None else data[: 1 if name.endswith(OFFSETS) else 0]
 
 
 def make_feed(

@@ -19,8 +19,6 @@ import martlet.models as mm
 TESTS = Path(__file__).parents[2]
 LOOPBACK = TESTS.parent / "tools" / "loopback.sh"
 
-pytestmark = pytest.mark.xdist_group("horovod")
-
 
 def launch(job, count, folder):
     """Each worker's results, and the finished process."""
@@ -37,7 +35,9 @@ def launch(job, count, folder):
     command = [LOOPBACK, *launcher, "--network-interface", "lo", sys.executable, jobs.__file__, job, folder]
     process = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     paths = [folder / f"{job}-{rank}.pickle" for rank in range(count)]
-    assert all(path.exists() for path in paths), process.stderr[-8000:]
+    (folder / f"{job}.log").write_text(process.stderr)
+    errors = [line[:300] for line in process.stderr.splitlines() if "Error" in line]
+    assert all(path.exists() for path in paths), "\n".join([*errors, f"See {folder / job}.log"])
     return [pickle.loads(path.read_bytes()) for path in paths], process
 
 
