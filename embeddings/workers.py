@@ -71,7 +71,7 @@ def add_up(tensors: Sequence[Any], name: str, dtype: tf.DType = tf.float32) -> l
     hvd = _horovod()
     with tf.name_scope(""), tf.device("CPU"):
         joined = tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], 0)
-        total = hvd.allreduce(tf.stop_gradient(joined), op=hvd.Sum, name=f"martlet_{name}")
+        total = hvd.allreduce(tf.stop_gradient(joined), op=hvd.Sum, name=f"martlet_sum_of_{name}")
     pieces = tf.split(total, tf.stack([tf.size(tensor) for tensor in tensors]), num=len(tensors))
     return [
         tf.cast(tf.reshape(piece, tf.shape(tensor)), tensor.dtype)
