@@ -36,7 +36,9 @@ def measure(case: str) -> dict:
     model.compile("sgd", lambda _, rows: tf.reduce_mean(tf.square(rows)))
     first_ids = np.arange(BATCH * IDS_PER_ROW).reshape(BATCH, IDS_PER_ROW)
     ends: list[float] = []
-    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter()))
+    clock = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: ends.append(time.perf_counter())
+    )
     steps, memory = [], []
     for epoch in range(EPOCHS):
         numbers = tf.data.Dataset.range(epoch * STEPS, (epoch + 1) * STEPS)

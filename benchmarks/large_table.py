@@ -37,10 +37,15 @@ def train_and_save(keys: int, path: Path, sample: np.ndarray, report: dict) -> n
     model = mm.Model(inputs, mm.BinaryOutput("click"))
     model.compile(keras.optimizers.Adagrad(0.05), metrics=[])
     start = time.perf_counter()
-    model.fit(mm.Dataset.from_batches(batches, schema, num_rows=keys), batch_size=BATCH, shuffle=False, verbose=0)
+    model.fit(
+        mm.Dataset.from_batches(batches, schema, num_rows=keys), batch_size=BATCH, shuffle=False, verbose=0
+    )
     report["train_s"], start = round(time.perf_counter() - start, 1), time.perf_counter()
     model.save(path)
-    report |= {"save_s": round(time.perf_counter() - start, 1), "file_gb": round(path.stat().st_size / 1e9, 2)}
+    report |= {
+        "save_s": round(time.perf_counter() - start, 1),
+        "file_gb": round(path.stat().st_size / 1e9, 2),
+    }
     report["table_gb"] = round(model.tables["id"].nbytes / 1e9, 2)
     return model.tables["id"].lookup(sample)
 
@@ -58,4 +63,8 @@ if __name__ == "__main__":
         table = mm.Model.load(Path(folder, "model.martlet")).tables["id"]
         report["load_s"] = round(time.perf_counter() - start, 1)
     assert len(table) == keys and rows.any(axis=1).all() and np.array_equal(table.lookup(sample), rows)
-    print(json.dumps(report | {"peak_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)}))
+    print(
+        json.dumps(
+            report | {"peak_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9, 2)}
+        )
+    )

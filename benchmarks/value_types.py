@@ -32,7 +32,9 @@ def served(model: mm.Model, valid: mm.Dataset, quantize: str | None) -> tuple[fl
         variables = tf.train.load_checkpoint(f"{folder}/variables/variables")
         names = [name for name in variables.get_variable_to_shape_map() if "/rows/" in name]
         size = sum(variables.get_tensor(name).nbytes for name in names)
-    (scores,) = loaded.signatures["serving_default"](**{k: tf.constant(v) for k, v in columns.items()}).values()
+    (scores,) = loaded.signatures["serving_default"](
+        **{k: tf.constant(v) for k, v in columns.items()}
+    ).values()
     return roc_auc_score(valid.to_arrow(["rating_binary"])[0], np.ravel(scores)), size
 
 

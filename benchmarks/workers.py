@@ -56,7 +56,9 @@ def main() -> None:
         "rows_by_worker": workers.gather(sum(map(len, model.tables.values()))),
         "bytes_sent_by_a_worker_a_step": round(sent[-1]),
         "distinct_keys_a_batch": int(data[ids].head(workload.batch_size).nunique().sum()),
-        "dense_weights": sum(v.numpy().size for v in model.trainable_variables if not v.overwrite_with_gradient),
+        "dense_weights": sum(
+            v.numpy().size for v in model.trainable_variables if not v.overwrite_with_gradient
+        ),
     }
     if workers.rank() == 0:
         print(json.dumps(report))

@@ -15,10 +15,13 @@ import tensorflow as tf
 
 from martlet.embeddings import internals, native, ops, sharded, workers
 from martlet.embeddings.averaging import Averaging
-from martlet.embeddings.optimizers import rule_for
+from martlet.embeddings.optimizers import ALGORITHMS, Rule, rule_for
 from martlet.embeddings.table import Table
 
 _UNSUPPORTED = ("loss_scale_factor", "gradient_accumulation_steps", "global_clipnorm", "use_ema")
+_DEFAULT_ADAM = ops.Optimizer(
+    Rule(ALGORITHMS.index("adam"), epsilon=1e-7, mean_rate=0.1, square_rate=0.001), 0.001
+)
 
 
 class Anchor(keras.Variable):
@@ -34,7 +37,7 @@ class Anchor(keras.Variable):
     def own_optimizer(self) -> ops.Optimizer:
         """The table's own optimizer at the table's own step, or else Adam."""
         if self.optimizer is None:
-            return _default_optimizer()
+            return _DEFAULT_ADAM
         rate = internals.learning_rate_source(self.optimizer)
         scheduled = isinstance(rate, keras.optimizers.schedules.LearningRateSchedule)
         rate = rate(ops.step(self.table)) if scheduled else self.optimizer.learning_rate
@@ -78,12 +81,6 @@ class Anchor(keras.Variable):
             raise ValueError(
                 f"Outside an mm.Model, table {self.table.name!r} cannot train with {refused[0]}."
             )
-
-
-def _default_optimizer() -> ops.Optimizer:
-    with tf.init_scope():
-        adam = keras.optimizers.Adam()
-        return ops.Optimizer(rule_for(adam), float(adam.learning_rate))
 
 
 def anchored_lookup(matrices: Sequence[ops.Matrix], anchors: dict[Table, Anchor]) -> list[tf.Tensor]:

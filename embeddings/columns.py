@@ -62,7 +62,9 @@ def key_array(keys: Any) -> np.ndarray:
     array = np.array(keys, dtype=object)
     if all(isinstance(key, int | np.integer) for key in array.flat):
         try:
-            return array.astype("uint64" if array.size and array.max() >= 2**63 and array.min() >= 0 else "int64")
+            return array.astype(
+                "uint64" if array.size and array.max() >= 2**63 and array.min() >= 0 else "int64"
+            )
         except OverflowError:
             raise ValueError("keys must all fit in 64 bits, either signed or unsigned") from None
     return array

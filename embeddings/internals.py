@@ -22,12 +22,17 @@ if keras.backend.backend() != "tensorflow":
 
 
 def flatten_layers(layer: keras.Layer) -> list[keras.Layer]:
-    """`layer` and each layer inside it, once, in the order in which they were attached."""
-    return list(layer._flatten_layers())
+    """`layer` and each layer inside it, once, depth first in the order in which they were attached.
 
-
-def child_layers(layer: keras.Layer) -> list[keras.Layer]:
-    return list(layer._flatten_layers(include_self=False, recursive=False))
+    Saved state lists tables in this order, so it is ours to keep, whatever Keras does with its own.
+    """
+    found: dict[int, keras.Layer] = {}
+    waiting = [layer]
+    while waiting:
+        if id(current := waiting.pop()) not in found:
+            found[id(current)] = current
+            waiting.extend(reversed(current._layers))
+    return list(found.values())
 
 
 def seed_generators(layer: keras.Layer) -> list[keras.random.SeedGenerator]:

@@ -1,6 +1,7 @@
 """`Model`: blocks in a row, from raw columns to heads."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from html import escape
 from typing import Any, Self
@@ -189,7 +190,8 @@ class Model(Trainer):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         """Make the model, and build it on sample inputs."""
-        with keras.saving.custom_object_scope(custom_objects):
+        # A scope replaces the one around it, so an empty one would hide what `load_model` was given.
+        with keras.saving.custom_object_scope(custom_objects) if custom_objects else nullcontext():
             arguments = decode_config(config)
         model = cls(*arguments.pop("blocks"), **arguments)
         if model.input_schema:

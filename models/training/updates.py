@@ -46,6 +46,10 @@ def prepare_optimizer(optimizer: keras.Optimizer, model: keras.Model) -> None:
         raise ValueError("optimizer: use mm.MultiOptimizer, which knows of tables, in place of Keras's.")
     if isinstance(inner, MultiOptimizer):
         inner.bind(model)
+    if any(member.use_ema for member in members(optimizer)) and any(
+        e.trainable for e in embedding_layers(model)
+    ):
+        raise ValueError("optimizer: tables keep no moving average of their rows, so `use_ema` must be off.")
     followers = [
         layer.anchor for layer in embedding_layers(model) if layer.trainable and layer.optimizer is None
     ]

@@ -28,7 +28,9 @@ SAVES = {
 
 def new_model():
     model = make("martlet")
-    model.compile(model.optimizer.from_config(model.optimizer.get_config() | {"learning_rate": 0.0}), metrics=[])
+    model.compile(
+        model.optimizer.from_config(model.optimizer.get_config() | {"learning_rate": 0.0}), metrics=[]
+    )
     model.ensure_built()
     return model
 

@@ -44,8 +44,13 @@ def martlet_model():
 
 def functional_model():
     inputs = {name: keras.Input((), dtype=dtype, name=name) for name, dtype in PLAIN_COLUMNS.items()}
-    users, items = de.DynamicEmbedding(4, name="users"), de.DynamicEmbedding(4, optimizer="adagrad", name="items")
-    joined = keras.layers.Concatenate()([users(inputs["user"]), items(inputs["item"]), items(inputs["previous"])])
+    users, items = (
+        de.DynamicEmbedding(4, name="users"),
+        de.DynamicEmbedding(4, optimizer="adagrad", name="items"),
+    )
+    joined = keras.layers.Concatenate()(
+        [users(inputs["user"]), items(inputs["item"]), items(inputs["previous"])]
+    )
     return keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(joined))
 
 
@@ -84,7 +89,9 @@ def make(kind):
 
 def train(model, day=0, **options):
     frame = rows(day)
-    data = (frame,) if isinstance(model, mm.Model) else (plain_inputs(frame), frame["click"].to_numpy("float32"))
+    data = (
+        (frame,) if isinstance(model, mm.Model) else (plain_inputs(frame), frame["click"].to_numpy("float32"))
+    )
     shuffle = isinstance(model, mm.Model)
     return model.fit(*data, batch_size=100, verbose=0, shuffle=shuffle, **options)
 

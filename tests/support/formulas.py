@@ -17,7 +17,9 @@ OPTIMIZERS = {
     "rmsprop_centered": lambda: o.RMSprop(0.1, centered=True),
     "rmsprop_both": lambda: o.RMSprop(0.1, momentum=0.5, centered=True),
     "ftrl": lambda: o.Ftrl(0.1, l1_regularization_strength=0.5, l2_regularization_strength=0.1),
-    "ftrl_power": lambda: o.Ftrl(0.1, learning_rate_power=-0.3, l2_shrinkage_regularization_strength=0.2, beta=0.4),
+    "ftrl_power": lambda: o.Ftrl(
+        0.1, learning_rate_power=-0.3, l2_shrinkage_regularization_strength=0.2, beta=0.4
+    ),
 }
 
 

@@ -17,7 +17,9 @@ def table_state(table):
     state = {name: digest(array) for name, array in table.records("rows", "slots", "counters").items()}
     for chunk in table.snapshot().records():
         for at in np.flatnonzero(chunk.marks):  # The default row, and the missing id's.
-            state[f"special {chunk.marks[at]}"] = [digest(a[at]) for a in (chunk.rows, chunk.slots, chunk.counters)]
+            state[f"special {chunk.marks[at]}"] = [
+                digest(a[at]) for a in (chunk.rows, chunk.slots, chunk.counters)
+            ]
     settings = table.settings
     return state | {"steps": (settings.step, settings.slot_step), "seed": settings.seed}
 

@@ -128,7 +128,9 @@ def long_run(folder, *callbacks):
 def different_callbacks_and_data():
     """Each worker has its own data, of its own length, and only the second asks to stop."""
     model, rank = ranker("adam", keras.layers.BatchNormalization(), max_size=41), workers.rank()
-    stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: setattr(model, "stop_training", True))
+    stop = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: setattr(model, "stop_training", True)
+    )
     watch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)
     history = model.fit(rows(rank, 10 + 45 * rank), batch_size=10, epochs=3, callbacks=[[watch, stop][rank]])
     predictions = model.predict(rows(2, 5 + 20 * rank), batch_size=10)

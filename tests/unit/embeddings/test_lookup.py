@@ -35,7 +35,10 @@ def step(layers, loss):
 
 
 @pytest.mark.parametrize("combiner", POOL)
-@given(bags=st.lists(st.lists(st.integers(0, 9), max_size=4), min_size=1, max_size=5), dim=st.sampled_from([1, 9, 35]))
+@given(
+    bags=st.lists(st.lists(st.integers(0, 9), max_size=4), min_size=1, max_size=5),
+    dim=st.sampled_from([1, 9, 35]),
+)
 def test_ragged_sparse_padded_and_masked_lists_pool_and_train_alike(combiner, bags, dim):
     dense = tf.Variable(filled(dim)[1])
     weights = np.random.default_rng(0).normal(size=(len(bags), dim)).astype("float32")
@@ -83,7 +86,9 @@ def test_one_op_serves_mixed_widths_key_types_and_a_shared_table():
         de.Feature(narrow, tf.constant([4, 4], tf.uint64)),
     ]
     function = tf.function(lambda: de.lookup(features, concat=True))
-    assert [op.type for op in function.get_concrete_function().graph.get_operations()].count("MartletLookup") == 1
+    assert [op.type for op in function.get_concrete_function().graph.get_operations()].count(
+        "MartletLookup"
+    ) == 1
     pooled = [wide_rows[1] + wide_rows[2], np.zeros(17)]
     expected = np.hstack([narrow_rows[[1, 2]], pooled, [[3, 4], [0, 0]], narrow_rows[[4, 4]]])
     np.testing.assert_allclose(function(), expected, atol=1e-6)
@@ -115,8 +120,13 @@ def test_a_lookup_changes_nothing_and_a_new_row_depends_on_seed_and_key_alone():
 def test_new_rows_follow_the_initializers_law(initializer):
     rows = de.DynamicEmbedding(20, initializer, seed=0)(np.arange(5000), training=True).numpy()
     keras.utils.set_random_seed(0)
-    reference, shares = np.asarray(keras.initializers.get(initializer)(rows.shape)), [0.01, 0.2, 0.5, 0.8, 0.99]
-    np.testing.assert_allclose(np.quantile(rows, shares), np.quantile(reference, shares), atol=0.06 * reference.std())
+    reference, shares = (
+        np.asarray(keras.initializers.get(initializer)(rows.shape)),
+        [0.01, 0.2, 0.5, 0.8, 0.99],
+    )
+    np.testing.assert_allclose(
+        np.quantile(rows, shares), np.quantile(reference, shares), atol=0.06 * reference.std()
+    )
     if reference.std():
         assert np.abs(np.corrcoef(np.hstack([rows[1:], rows[:-1]]).T) - np.eye(40)).max() < 0.07
 
@@ -133,7 +143,9 @@ def test_a_missing_id_has_a_row_of_its_own():
 
 def test_padding_makes_a_keras_mask():
     layer, lstm = filled(4, padding_id=0)[0], keras.layers.LSTM(2)
-    np.testing.assert_allclose(lstm(layer(np.array([[1, 2, 0, 0]]))), lstm(layer(np.array([[1, 2]]))), atol=1e-6)
+    np.testing.assert_allclose(
+        lstm(layer(np.array([[1, 2, 0, 0]]))), lstm(layer(np.array([[1, 2]]))), atol=1e-6
+    )
 
 
 def test_lookups_from_many_threads_during_training_see_whole_steps():

@@ -54,7 +54,9 @@ def test_it_behaves_like_a_dict_and_survives_a_save(key_dtype, data):
 def test_many_rows_round_trip_over_many_chunks():
     table, rows = de.Table(5), np.random.default_rng(0).normal(size=(100_003, 5)).astype("float32")
     table.assign(np.arange(len(rows)) - 50, rows)
-    payloads = [[np.concatenate([frames.as_bytes(p) for p in pieces])] for pieces in table_payloads(table.snapshot())]
+    payloads = [
+        [np.concatenate([frames.as_bytes(p) for p in pieces])] for pieces in table_payloads(table.snapshot())
+    ]
     assert len(payloads) > 10
     np.testing.assert_array_equal(from_bytes(to_bytes(payloads)).to_df(), rows)
 
@@ -121,7 +123,9 @@ def test_a_bare_table_does_not_pickle_as_a_dead_handle():
 def saved(request):
     table = de.Table(3)
     table.assign(np.arange(20).astype(str if request.param == "string" else int), np.ones((20, 3)))
-    return [b"".join(bytes(frames.as_bytes(p)) for p in pieces) for pieces in table_payloads(table.snapshot())]
+    return [
+        b"".join(bytes(frames.as_bytes(p)) for p in pieces) for pieces in table_payloads(table.snapshot())
+    ]
 
 
 def test_every_flipped_byte_and_every_cut_is_noticed(saved):

@@ -94,7 +94,9 @@ def test_a_model_of_nothing_but_tables_learns():
 
 
 def test_a_frozen_layer_neither_changes_nor_grows():
-    model = keras.Sequential([keras.Input((), dtype="int64"), layer := counting_layer(), keras.layers.Dense(1)])
+    model = keras.Sequential(
+        [keras.Input((), dtype="int64"), layer := counting_layer(), keras.layers.Dense(1)]
+    )
     layer.table.assign([1], [[1, 2]])
     layer.trainable, before = False, table_state(layer.table)
     model.compile("sgd", "mse")

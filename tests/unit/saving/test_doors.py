@@ -43,13 +43,19 @@ def test_early_stopping_rewinds_tables_that_grew_since(kind, tmp_path):
 
     def worsen_and_grow(epoch, logs):
         logs["score"] = [2, 1, 3, 4][epoch]
-        users = next(layer.table for layer in de.embedding_layers(model) if layer.table.name in ("user", "users"))
+        users = next(
+            layer.table for layer in de.embedding_layers(model) if layer.table.name in ("user", "users")
+        )
         users.assign([epoch], np.ones((1, users.dim)))
         states.append(full_state(model, optimizer=False))
 
     stopping = keras.callbacks.EarlyStopping("score", mode="min", patience=2, restore_best_weights=True)
     board = keras.callbacks.TensorBoard(tmp_path, histogram_freq=1)
-    train(model, epochs=9, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=worsen_and_grow), stopping, board])
+    train(
+        model,
+        epochs=9,
+        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=worsen_and_grow), stopping, board],
+    )
     assert len(states) == 4
     assert full_state(model, optimizer=False) == states[1]
     assert b"table" in next(tmp_path.glob("train/events*")).read_bytes()

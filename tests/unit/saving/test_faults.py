@@ -35,7 +35,9 @@ def test_after_a_kill_the_old_or_the_new_model_loads_whole(saves, seed, tmp_path
     victim = names[(2 * seed + seed // 3) % len(names)]
     before = {name: crashes.generation_in(model, folder / name) for name in names}
     first = 10 * (seed + 1)
-    with start(crashes.save_until_killed, folder, first, job=tmp_path / "job", stdout=subprocess.PIPE) as process:
+    with start(
+        crashes.save_until_killed, folder, first, job=tmp_path / "job", stdout=subprocess.PIPE
+    ) as process:
         assert victim + "\n" in iter(process.stdout)
         time.sleep(rng.uniform(0, seconds[victim]))
         process.kill()
@@ -129,7 +131,9 @@ def test_a_plain_model_is_left_alone_too(tmp_path):
 def test_other_tables_and_optimizers_are_named(small_saves, name):
     path = small_saves[0] / name
     schema = small_saves[1].schema
-    fewer = mm.Model(mm.InputBlock(schema.without(["shop"])), mm.MLPBlock([8], dropout=0.2), mm.BinaryOutput("click"))
+    fewer = mm.Model(
+        mm.InputBlock(schema.without(["shop"])), mm.MLPBlock([8], dropout=0.2), mm.BinaryOutput("click")
+    )
     with pytest.raises(ValueError, match=r"(?s)it has the tables \[.*'shop'.*and the model has"):
         fewer.load_weights(path)
     other = make("martlet")

@@ -37,7 +37,9 @@ def reloaded(saved):
 @pytest.fixture(scope="module")
 def served(saved):
     folder, results = saved
-    return in_new_process(serve_all, {name: (folder / name / "export", r["batch"]) for name, r in results.items()})
+    return in_new_process(
+        serve_all, {name: (folder / name / "export", r["batch"]) for name, r in results.items()}
+    )
 
 
 @pytest.mark.parametrize("way", LOADERS)

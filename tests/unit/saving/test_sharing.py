@@ -64,7 +64,11 @@ def test_a_shared_table_stays_shared_and_is_stored_once(tmp_path):
     def copies_of_the_rows(name):
         return sum(p.stat().st_size for p in [tmp_path / name, *(tmp_path / name).rglob("*")]) // row_bytes
 
-    assert [copies_of_the_rows(name) for name in ("m.keras", "full", "slim")] == [3, 4, 1]  # With Adam's slots.
+    assert [copies_of_the_rows(name) for name in ("m.keras", "full", "slim")] == [
+        3,
+        4,
+        1,
+    ]  # With Adam's slots.
     embeddings = mm.Model.load(tmp_path / "full").first["categorical"]
     assert embeddings["item"] is embeddings["previous"]
 
@@ -88,10 +92,14 @@ def test_the_signature_has_only_the_columns_read_with_their_types(tmp_path):
     model.export(tmp_path / "export")
     loaded = tf.saved_model.load(tmp_path / "export")
     signature = loaded.signatures["serving_default"]
-    types = {name: spec.dtype.name for name, spec in signature.structured_input_signature[1].items()}
-    assert types == {"small id": "int16", "большой/id": "uint64", "Price": "float64", "price": "bool"}
+    specs, names = signature.structured_input_signature[1], model.signature_names()
+    types = {column: specs[name].dtype.name for column, name in names.items()}
+    assert len(specs) == 4 and names["Price"] == "Price"
+    assert types == {"small id": "int64", "большой/id": "uint64", "Price": "float32", "price": "bool"}
     data.loc[0, "small id"] = -1  # A new id.
-    served = signature(**{name: tf.constant(data[name]) for name in types})["click/binary_output"]
+    served = signature(**{names[c]: tf.constant(data[c].to_numpy(types[c])) for c in types})[
+        "click/binary_output"
+    ]
     np.testing.assert_allclose(served, model.predict(data), atol=1e-6)
 
 
@@ -108,7 +116,9 @@ def test_loading_replaces_and_a_warm_start_merges(name, tmp_path):
     assert today.warm_start(tmp_path / name, ["user"]) == ["user"]
     assert (len(users), len(today.tables["shop"])) == (1001, 0)
     today.fit(rows(size=30).assign(user=np.arange(990, 1020)), verbose=0)
-    assert len(users) == 1021 and (users.lookup(np.arange(990)) == 1).all() and (users.lookup([995]) != 1).any()
+    assert (
+        len(users) == 1021 and (users.lookup(np.arange(990)) == 1).all() and (users.lookup([995]) != 1).any()
+    )
     with pytest.raises(ValueError, match="has width 8 and string keys"):
         today.warm_start(tmp_path / name, {"items": "user"})
 
@@ -119,7 +129,9 @@ def test_loading_replaces_and_a_warm_start_merges(name, tmp_path):
 def test_tables_of_one_width_cannot_swap_unnoticed(tmp_path):
     def build(*names):
         ids = keras.Input((), dtype="int64")
-        return keras.Model(ids, keras.layers.Add()([de.DynamicEmbedding(2, name=name)(ids) for name in names]))
+        return keras.Model(
+            ids, keras.layers.Add()([de.DynamicEmbedding(2, name=name)(ids) for name in names])
+        )
 
     build("users", "items").save_weights(tmp_path / "m.weights.h5")
     with pytest.raises(ValueError, match=r"table 'users' .* where the model has table 'items'"):

@@ -29,7 +29,9 @@ def run(folder, seed=0, extra=(), epochs=9, data=None, **options):
     ]
     flipped = rows().assign(click=lambda frame: 1 - frame["click"])
     data = rows() if data is None else data
-    history = model.fit(data, batch_size=50, epochs=epochs, validation_data=flipped, callbacks=callbacks, verbose=0)
+    history = model.fit(
+        data, batch_size=50, epochs=epochs, validation_data=flipped, callbacks=callbacks, verbose=0
+    )
     return model, history
 
 
@@ -65,7 +67,9 @@ def test_the_best_is_kept_apart_and_fit_can_end_on_it(tmp_path):
     watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: states.append(full_state(watch.model)))
     keras.utils.set_random_seed(0)
     model = make("martlet")
-    score = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: logs.update(score=[1, 3, 2, 0][epoch]))
+    score = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: logs.update(score=[1, 3, 2, 0][epoch])
+    )
     checkpoint = mm.Checkpoint(tmp_path, every_epochs=3, monitor="score", end_on="best")
     model.fit(rows(), epochs=4, callbacks=[checkpoint, score, watch], verbose=0)
     assert full_state(model) == full_state(mm.Model.load(tmp_path / "best.martlet")) == states[1]
@@ -75,7 +79,9 @@ def test_the_best_is_kept_apart_and_fit_can_end_on_it(tmp_path):
 def test_the_next_day_trains_from_the_live_model(tmp_path):
     model = make("martlet")
     for day in (0, 0, 1):
-        history = model.fit(rows(day), batch_size=100, epochs=2, callbacks=[mm.Checkpoint(tmp_path)], verbose=0)
+        history = model.fit(
+            rows(day), batch_size=100, epochs=2, callbacks=[mm.Checkpoint(tmp_path)], verbose=0
+        )
         assert history.epoch == [0, 1]
     assert model.tables["user"].step == 24
     assert full_state(mm.Model.load(tmp_path)) == full_state(model)

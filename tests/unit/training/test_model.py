@@ -27,7 +27,9 @@ def seeded(**compile_options):
 
 def two_heads():
     data = rows().assign(stars=lambda f: np.where(f.index % 3, f.user % 5, np.nan))
-    model = mm.Model(mm.InputBlock(schema()), mm.ParallelBlock(mm.BinaryOutput("click"), mm.RegressionOutput("stars")))
+    model = mm.Model(
+        mm.InputBlock(schema()), mm.ParallelBlock(mm.BinaryOutput("click"), mm.RegressionOutput("stars"))
+    )
     return model, data
 
 
@@ -39,7 +41,15 @@ def test_logs_match_scikit_learn_at_any_batch_size(trained):
         logs = trained.evaluate(data, batch_size=batch_size, return_dict=True, verbose=0)
         assert logs["loss"] == pytest.approx(log_loss(data["click"], predictions[:, 0]), rel=1e-4)
         assert logs["auc"] == pytest.approx(roc_auc_score(data["click"], predictions), abs=0.005)
-    assert list(logs)[:7] == ["loss", "precision", "recall", "binary_accuracy", "auc", "regularization_loss", "loss_batch"]
+    assert list(logs)[:7] == [
+        "loss",
+        "precision",
+        "recall",
+        "binary_accuracy",
+        "auc",
+        "regularization_loss",
+        "loss_batch",
+    ]
     assert trained.evaluate(data, batch_size=400, verbose=0) == list(logs.values())[:7]
 
 
@@ -54,8 +64,12 @@ def test_evaluate_reports_unknown_keys_and_adds_none(trained):
 
 def test_from_config_builds_without_rows_or_targets(trained):
     copy = mm.Model.from_config(trained.get_config())
-    assert copy.built and [w.shape for w in copy.trainable_weights] == [w.shape for w in trained.trainable_weights]
-    assert {name: len(table) for name, table in copy.tables.items()} == dict.fromkeys(["genres", "items", "shop", "user"], 0)
+    assert copy.built and [w.shape for w in copy.trainable_weights] == [
+        w.shape for w in trained.trainable_weights
+    ]
+    assert {name: len(table) for name, table in copy.tables.items()} == dict.fromkeys(
+        ["genres", "items", "shop", "user"], 0
+    )
     assert "click" not in copy.get_sample_inputs()
 
 
@@ -104,7 +118,9 @@ def test_every_form_of_data_trains_alike(tmp_path):
         model.fit(*arguments, verbose=0, **options)
         predictions.append(model.tables["user"].to_df().to_numpy())
     np.testing.assert_allclose(predictions[1:], [predictions[0]] * 4, atol=1e-6)
-    assert model.train_on_batch(*loader.peek(), return_dict=True)["loss"] > 0 and model.tables["user"].step == 5
+    assert (
+        model.train_on_batch(*loader.peek(), return_dict=True)["loss"] > 0 and model.tables["user"].step == 5
+    )
 
 
 def test_several_heads_have_merlins_keys_and_a_missing_label_leaves_only_its_own_task():
@@ -127,7 +143,9 @@ def test_class_weights_are_sample_weights_by_label():
     by_class, by_row = seeded(), seeded()
     first = by_class.fit(rows(), class_weight={1: 3}, verbose=0).history["loss"]
     second = by_row.fit(rows(), sample_weight=1 + 2 * rows()["click"], verbose=0).history["loss"]
-    assert first == pytest.approx(second) and first != pytest.approx(seeded().fit(rows(), verbose=0).history["loss"])
+    assert first == pytest.approx(second) and first != pytest.approx(
+        seeded().fit(rows(), verbose=0).history["loss"]
+    )
     np.testing.assert_allclose(by_class.tables["user"].to_df(), by_row.tables["user"].to_df(), atol=1e-6)
 
 
