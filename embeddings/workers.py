@@ -6,6 +6,7 @@ same calls here in the same order: each waits for the others.
 
 import contextlib
 import functools
+import io
 import os
 import pickle
 import threading
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 import keras
 import numpy as np
 import tensorflow as tf
+import xxhash
 
 T = TypeVar("T")
 
@@ -79,14 +81,12 @@ def add_up(tensors: Sequence[Any], name: str, dtype: tf.DType = tf.float32) -> l
     ]
 
 
-@functools.cache
-def _gatherer(channel: str) -> Any:
-    # In a graph the op has a name of its own, so that calls from two threads cannot be mixed up.
-    def gather_bytes(data: tf.Tensor) -> list[tf.Tensor]:
-        parts = {"sizes": tf.shape(data, tf.int64), "bytes": data}
-        return [_horovod().allgather(part, name=f"martlet_{channel}_{n}") for n, part in parts.items()]
+def _gather_bytes(data: tf.Tensor, channel: str = "") -> tf.Tensor:
+    return _horovod().allgather(data, name=f"martlet_{channel}")
 
-    return tf.function(gather_bytes, input_signature=[tf.TensorSpec([None], tf.uint8)], autograph=False)
+
+# Only in a graph does the op get its name, which keeps the calls of two threads apart.
+_gather_named = tf.function(_gather_bytes, autograph=False, reduce_retracing=True)
 
 
 def gather(value: T, channel: str = "values") -> list[T]:
@@ -95,13 +95,15 @@ def gather(value: T, channel: str = "values") -> list[T]:
         return [value]
     with tf.init_scope():
         try:
-            sizes, data = _gatherer(channel)(tf.io.decode_raw(pickle.dumps(value), tf.uint8))
+            own = tf.constant(np.frombuffer(pickle.dumps(value), np.uint8))
+            data = _gather_bytes(own) if channel == "values" else _gather_named(own, channel)
         except tf.errors.OpError as error:
             raise RuntimeError(
                 "Another worker has stopped, or is doing something else. Every worker must make the same "
                 "calls to build, fit, evaluate, predict, save and load: do not put them under `if rank == 0`."
             ) from error
-        return [pickle.loads(part.numpy()) for part in tf.split(data, sizes)]
+        pickles = io.BytesIO(data.numpy())
+    return [pickle.load(pickles) for _ in range(size())]
 
 
 def from_first(value: T) -> T:
@@ -132,11 +134,13 @@ def broadcast(variables: Sequence[keras.Variable]) -> None:
     if size() == 1:
         return
     with tf.init_scope():
-        shapes = gather([tuple(variable.shape) for variable in variables])
-        if any(others != shapes[0] for others in shapes):
+        values = [np.asarray(variable.numpy()) for variable in variables]
+        prints = gather([(value.shape, xxhash.xxh3_64_intdigest(value.tobytes())) for value in values])
+        if all(others == prints[0] for others in prints):
+            return
+        if len({tuple(shape for shape, _ in others) for others in prints}) > 1:
             raise ValueError("The workers have built different models: their weights differ in shape.")
-        values = from_first([variable.numpy() for variable in variables])
-        for variable, value in zip(variables, values, strict=True):
+        for variable, value in zip(variables, from_first(values), strict=True):
             variable.value.assign(value)
 
 

@@ -75,6 +75,14 @@ std::vector<std::vector<uint32_t>> by_owner(const Keys& keys, int workers) {
   return chosen;
 }
 
+// They keep their memory from step to step: fresh pages would cost more than filling them does.
+std::vector<Message>& blank_messages(int workers) {
+  thread_local std::vector<Message> messages;
+  messages.resize(workers);
+  for (Message& message : messages) message.clear();
+  return messages;
+}
+
 Settings settings_of(const Table& table) {
   std::shared_lock lock(table.mutex);
   return table.settings();
@@ -95,8 +103,8 @@ std::unique_ptr<Table> stand_in(const Table& table) {
 
 }  // namespace
 
-std::vector<Message> ask(const std::vector<Table*>& tables, const std::vector<Lookup>& lookups, int workers) {
-  std::vector<Message> messages(workers);
+const std::vector<Message>& ask(const std::vector<Table*>& tables, const std::vector<Lookup>& lookups, int workers) {
+  std::vector<Message>& messages = blank_messages(workers);
   thread_local GradientPart distinct;
   for (const Table* table : tables) {
     std::vector<GradientSource> sources;
@@ -110,8 +118,8 @@ std::vector<Message> ask(const std::vector<Table*>& tables, const std::vector<Lo
   return messages;
 }
 
-std::vector<Message> answer(const std::vector<Table*>& tables, Mail asked, int workers) {
-  std::vector<Message> messages(workers);
+const std::vector<Message>& answer(const std::vector<Table*>& tables, Mail asked, int workers) {
+  std::vector<Message>& messages = blank_messages(workers);
   for (Message& message : messages)
     for (const Table* table : tables) {
       std::shared_lock lock(table->mutex);
@@ -152,8 +160,8 @@ std::vector<KeyCounts> read(const std::vector<Table*>& tables, std::vector<Looku
   return counts;
 }
 
-std::vector<Message> send(const std::vector<TableGradients>& batch, int workers) {
-  std::vector<Message> messages(workers);
+const std::vector<Message>& send(const std::vector<TableGradients>& batch, int workers) {
+  std::vector<Message>& messages = blank_messages(workers);
   thread_local GradientPart merged;
   for (const TableGradients& job : batch) {
     const int dim = job.table->dim();
