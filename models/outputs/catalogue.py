@@ -1,5 +1,6 @@
 """A table's rows in the order of their keys, for scoring them all: in NumPy, in a step, and in an export."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from types import SimpleNamespace
@@ -7,12 +8,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import tensorflow as tf
 
 import martlet.embeddings as de
-from martlet.embeddings import internals, serving
+from martlet.embeddings import internals, serving, workers
 from martlet.models.core.config import decode_config, encode_config, register
-from martlet.models.schema import ColumnSchema
+from martlet.models.data import Dataset
+from martlet.models.data.encoding import encode
+from martlet.models.schema import ColumnSchema, Schema
 
 
 def key_dtype(column: ColumnSchema) -> str:
@@ -20,11 +24,10 @@ def key_dtype(column: ColumnSchema) -> str:
     return "string" if column.is_string else "uint64" if column.dtype == "uint64" else "int64"
 
 
-def set_rows(table: de.Table, keys: np.ndarray, rows: np.ndarray) -> None:
-    """Replace a table's contents, at once or not at all."""
-    fresh = de.Table(table.dim, "zeros", table.settings.seed, table.key_dtype, table.name)
-    fresh.assign(keys, rows)
-    table.replace(fresh)
+def encoded_tables(dataset: Dataset, columns: Schema) -> Iterator[pa.Table]:
+    """Give the rows in order, with these columns as a model reads them."""
+    for table in Dataset(dataset, columns).batches(columns=columns.column_names):
+        yield pa.table({column.name: encode(column, table[column.name]) for column in columns})
 
 
 class Snapshot:
@@ -79,8 +82,27 @@ class SortedRows(internals.ExportAware):
         """Return the table as it is now."""
         snapshot = self._cache.snapshot
         if snapshot is None or snapshot.version != self.table.version:
+            if self.table.workers > 1 and self.table.step:
+                raise ValueError(
+                    f"Scoring all of table {self.table.name!r} needs it whole, but the workers share it. "
+                    "Save the model, and load it in one process."
+                )
             snapshot = self._cache.snapshot = Snapshot(self.table)
         return snapshot
+
+    def assign(self, keys: np.ndarray, rows: np.ndarray) -> None:
+        """Replace the table's contents, at once or not at all."""
+
+        def filled() -> de.Table:
+            fresh = de.Table(self.table.dim, "zeros", 0, self.table.key_dtype, self.table.name)
+            fresh.assign(keys, rows)
+            return fresh
+
+        self.table.replace(filled())
+        if self.table.workers > 1:  # The table keeps only this worker's share, but the snapshot has all.
+            with workers.alone():
+                self._cache.snapshot = Snapshot(filled())
+            self._cache.snapshot.version = self.table.version
 
     def matrix(self) -> tf.Tensor:
         """Return the rows as they are whenever the step runs."""

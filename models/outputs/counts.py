@@ -13,8 +13,7 @@ from martlet.embeddings.columns import key_array
 from martlet.models.core import Block
 from martlet.models.core.config import layer_name, register
 from martlet.models.data import Dataset
-from martlet.models.data.encoded import EncodedRows
-from martlet.models.outputs.catalogue import SortedRows, key_dtype, set_rows
+from martlet.models.outputs.catalogue import SortedRows, encoded_tables, key_dtype
 from martlet.models.schema import ColumnSchema, Schema
 from martlet.models.schema.values import is_missing, unpack
 
@@ -66,7 +65,7 @@ class ItemCounts(Block):
     def assign(self, counts: pd.Series) -> None:
         """Replace the counts."""
         values = counts.to_numpy(float)
-        set_rows(self.rows.table, counts.index.to_numpy(), np.c_[values, np.full(len(values), values.sum())])
+        self.rows.assign(counts.index.to_numpy(), np.c_[values, np.full(len(values), values.sum())])
 
     def call(self, ids: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """Return each id's count and the sum of all counts. Both are 0 for an unknown id."""
@@ -77,12 +76,14 @@ class ItemCounts(Block):
 def count_ids(dataset: Dataset, column: ColumnSchema) -> pd.Series:
     """Return how often each id occurs in a column, in memory that grows only with the distinct ids."""
     counted: list[pa.Table] = []
-    for table in EncodedRows(dataset.source, Schema([column])).in_order():
+    for table in encoded_tables(dataset, Schema([column])):
         ids = unpack(column.name, table[column.name])[0]
         found = ids.filter(~is_missing(ids)).value_counts()
         counted.append(pa.table({"id": found.field("values"), "count": found.field("counts")}))
         if sum(map(len, counted)) > 4 * len(counted[0]):
             counted = [_summed(counted)]
+    if not counted:
+        return pd.Series([], dtype=float)
     total = counted[0] if len(counted) == 1 else _summed(counted)
     return pd.Series(total["count"].to_numpy(), pd.Index(total["id"].to_numpy(), column.batch_dtype))
 

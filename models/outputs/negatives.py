@@ -11,7 +11,8 @@ from martlet.models.core import Block
 from martlet.models.core.config import register
 from martlet.models.data import Dataset, unique_by_tag
 from martlet.models.data.batch import MISSING, OFFSETS, keys_of, marks_missing, to_arrays
-from martlet.models.data.encoded import EncodedRows, take
+from martlet.models.data.encoded import take
+from martlet.models.outputs.catalogue import encoded_tables
 from martlet.models.outputs.counts import ItemCounts, count_ids
 from martlet.models.outputs.samplers import InBatchSampler, PopularitySampler, as_samplers
 from martlet.models.schema import ColumnSchema, Schema
@@ -63,7 +64,7 @@ class Negatives(Block):
             items = unique_by_tag(
                 dataset, "drawn", "drawn_id", schema=Schema(c.with_tags("drawn") for c in tagged)
             )
-            table = pa.concat_tables(EncodedRows(items.source, tagged).in_order())
+            table = pa.concat_tables(encoded_tables(items, tagged))
             positions = snapshot.positions(table[column.name].to_numpy())
             order = np.argsort(positions)[np.count_nonzero(positions < 0) :]
             snapshot.derived["features"] = take(table.select(features.column_names), order)

@@ -21,7 +21,7 @@ class MeanAtK(keras.metrics.Metric):
         self.k = check_count("k", k)
         super().__init__(name=name or f"{self.label}_at_{self.k}", dtype=dtype)
         # In double precision, so that the result does not depend on how rows are batched.
-        self.sums = self.add_variable((2,), "zeros", dtype="float64", name="sums")
+        self.sums = self.add_variable((2,), "zeros", dtype="float64", aggregation="sum", name="sums")
 
     def add(self, values: Any, weights: Any = None) -> None:
         """Count a value for each list."""

@@ -14,7 +14,7 @@ from martlet.models.core.combinators import as_layers
 from martlet.models.core.config import register
 from martlet.models.core.features import read_column
 from martlet.models.data import Dataset, as_dataset
-from martlet.models.data.encoded import EncodedRows
+from martlet.models.data.encoding import encode
 from martlet.models.inputs import InputBlock
 from martlet.models.schema import ColumnSchema, Schema, Tags, as_schema
 from martlet.models.training import Model
@@ -145,5 +145,4 @@ def single(column: ColumnSchema) -> ColumnSchema:
 
 def read_ids(data: Any, column: ColumnSchema) -> pa.Array:
     """Return a column of the data, as the model's tables take it."""
-    tables = EncodedRows(as_dataset(data).source, Schema([column])).in_order()
-    return pa.concat_arrays([chunk for table in tables for chunk in table[column.name].chunks])
+    return encode(column, Dataset(as_dataset(data), Schema([column])).to_arrow([column.name])[column.name])

@@ -9,13 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
 
-from martlet.models.data import as_dataset
-from martlet.models.data.encoded import EncodedRows
+from martlet.models.data import Dataset, as_dataset
 from martlet.models.data.encoding import encode
 from martlet.models.outputs.catalogue import Snapshot
 from martlet.models.retrieval.search import Lists
 from martlet.models.schema import ColumnSchema, Schema
-from martlet.models.schema.values import is_list, is_missing, one_array, unpack
+from martlet.models.schema.values import is_missing, unpack
 
 
 def positions_of(candidates: Snapshot, ids: pa.Array) -> np.ndarray:
@@ -81,11 +80,9 @@ def _by_user(
 ) -> tuple[pd.Index, Lists]:
     data.find_columns([user.name, item.name])
     users, positions = [pa.array([], pa.large_string() if user.is_string else user.batch_dtype.name)], []
-    first = next(data.batches(1, [item.name]), None)
-    column = item.with_shape((None, None)) if first and is_list(first[item.name].type) else item
-    for table in EncodedRows(data.source, Schema([user, column])).in_order() if first else ():
+    for table in Dataset(data, Schema([user, item])).batches(columns=[user.name, item.name]):
         rows, found = listed_positions(candidates, item, table[item.name])
-        users.append(one_array(table[user.name]).take(rows).cast(users[0].type))
+        users.append(encode(user, table[user.name]).take(rows).cast(users[0].type))
         positions.append(found)
     coded = pc.dictionary_encode(pa.concat_arrays(users))
     rows = coded.indices.fill_null(-1).to_numpy()

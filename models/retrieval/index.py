@@ -9,7 +9,7 @@ from martlet.embeddings import internals
 from martlet.models.blocks.mlp import check_count
 from martlet.models.core import Block
 from martlet.models.core.config import register
-from martlet.models.outputs.catalogue import Snapshot, SortedRows, key_dtype, set_rows
+from martlet.models.outputs.catalogue import Snapshot, SortedRows, key_dtype
 from martlet.models.outputs.contrastive import check_widths
 from martlet.models.outputs.counts import ItemCounts, StateTable
 from martlet.models.retrieval.approximate import FEWEST_CANDIDATES, ApproximateIndex
@@ -73,7 +73,7 @@ class CandidateIndex(Block):
     def assign(self, ids: np.ndarray, vectors: np.ndarray) -> None:
         """Replace the candidates."""
         order = np.argsort(ids)  # In this order, an export has no need to sort them.
-        set_rows(self.rows.table, ids[order], vectors[order])
+        self.rows.assign(ids[order], vectors[order])
         self.effort = None
 
     def tune(self, queries: np.ndarray) -> None:

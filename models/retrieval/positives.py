@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from martlet.models.data import Dataset
-from martlet.models.data.encoded import EncodedRows
 from martlet.models.data.memory import MemorySource
 from martlet.models.data.splits import SubsetSource
+from martlet.models.outputs.catalogue import encoded_tables
 from martlet.models.schema import ColumnSchema, Schema, Tags
 
 # Each column, with the least value that makes a row count. With none, all rows do.
@@ -55,9 +55,13 @@ def positive_rows(dataset: Dataset, conditions: Conditions | None, labels_option
     """
     if conditions is None and dataset.has_schema:
         conditions = as_conditions(None, dataset.schema)
-    if not conditions or (labels_optional and not any(c.name in dataset.column_names for c, _ in conditions)):
+    if (
+        not conditions
+        or not dataset.num_rows
+        or (labels_optional and not any(c.name in dataset.column_names for c, _ in conditions))
+    ):
         return dataset
-    tables = EncodedRows(dataset.source, Schema(column for column, _ in conditions)).in_order()
+    tables = encoded_tables(dataset, Schema(column for column, _ in conditions))
     keep = np.concatenate(
         [np.all([t[c.name].to_numpy() >= np.float32(least) for c, least in conditions], 0) for t in tables]
     )

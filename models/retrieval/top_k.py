@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from martlet.embeddings import workers
 from martlet.models.blocks.mlp import check_count
 from martlet.models.blocks.sequence_transforms import SequencePredictLast, SequenceTransform
 from martlet.models.core import decode_config, encode_config, walk
@@ -73,6 +74,8 @@ class TopKEncoder(Model):
             if target is None:
                 raise ValueError("TopKEncoder found no item id: name it with `target=`.")
         if not restored:
+            if workers.size() > 1:
+                raise ValueError("A top-k model is made in one process: save the model, and load it there.")
             dim = query_encoder(query_encoder.get_sample_inputs()).shape[-1]
             topk_layer = CandidateIndex(single(target), dim, k, topk_layer, recall)
         tower = query_encoder if restored else query_encoder.snapshot()
