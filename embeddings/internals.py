@@ -111,7 +111,8 @@ def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
 
 
 def write_keras_archive(model: keras.Model, file: Any) -> None:
-    saving_lib._save_model_to_fileobj(model, file)
+    weights_format = ["h5"] if keras.version().startswith("3.15.") else []
+    saving_lib._save_model_to_fileobj(model, file, *weights_format)
 
 
 def read_keras_archive(file: Any, custom_objects: dict[str, Any]) -> Any:

@@ -1,8 +1,11 @@
 """Against the real merlin-core, which the `merlin` extra installs."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 
 import martlet.models as mm
 from support.rows import encoded
@@ -100,14 +103,31 @@ def test_they_read_our_folders(frame, theirs, tmp_path, inferred, removed):
     assert mm.Dataset(data).schema == schema
 
 
-def test_a_model_takes_their_objects(frame, theirs):
+def test_a_model_takes_their_objects_and_saves(frame, theirs, tmp_path):
     data = merlin_io.Dataset(frame, npartitions=2, schema=theirs)
     inputs = mm.InputBlock(theirs, continuous=merlin.Tags.CONTINUOUS)
     model = mm.Model(inputs, mm.MLPBlock([8]), mm.BinaryOutput(theirs["click"]))
     model.compile("adam")
     model.fit(data, validation_data=data, batch_size=16, verbose=0)
     assert sorted(model.tables["people"].keys()) == list(range(7))
-    np.testing.assert_array_equal(model.predict(data), model.predict(frame))
+    expected = model.predict(frame)
+    np.testing.assert_array_equal(model.predict(data), expected)
+
+    model.save(tmp_path / "model.keras")
+    model.export(tmp_path / "export")
+    saved = [mm.Model.load(tmp_path / name) for name in ("model.keras", "export")]
+    copies = [*saved, pickle.loads(pickle.dumps(model))]
+    model.fit(data, batch_size=16, verbose=0)
+    for copy in copies:
+        np.testing.assert_array_equal(copy.predict(data), expected)
+        copy.fit(data, batch_size=16, verbose=0)
+        np.testing.assert_array_equal(copy.predict(data), model.predict(data))
+    features, _ = mm.Loader(data, 60, shuffle=False, schema=model.input_schema).peek()
+    exported = tf.saved_model.load(tmp_path / "export")
+    specs = model.serving_specs()
+    inputs = {key: tf.cast(features[key], spec.dtype) for key, spec in specs.items()}
+    [served] = exported.signatures["serving_default"](**inputs).values()
+    np.testing.assert_allclose(served, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["DLRMModel", "DCNModel", "WideAndDeepModel"])
