@@ -39,6 +39,11 @@ def with_experts(make: Callable[[Any], keras.Layer]) -> Callable[[mm.Schema], mm
     return build
 
 
+def with_genre_cross(schema: mm.Schema) -> mm.Model:
+    cross = mm.HashedCross(schema.select_by_name(["userId", "genres"]))
+    return mm.WideAndDeepModel(schema, wide_preprocess=[mm.CategoryEncoding(schema), cross])
+
+
 def regularized_deepfm(schema: mm.Schema) -> mm.Model:
     embeddings = mm.Embeddings(schema, 32, l2_batch_regularization_factor=1e-4)
     return mm.DeepFMModel(
@@ -53,6 +58,7 @@ RECIPES = {
         "DCN": Recipe(mm.DCNModel),
         "DeepFM": Recipe(mm.DeepFMModel),
         "NCF": Recipe(mm.NCFModel),
+        "Wide & Deep with a cross": Recipe(with_genre_cross, 256),
     },
     "adult": {"Wide & Deep": Recipe(mm.WideAndDeepModel, 256)},
     "census": {
