@@ -172,6 +172,7 @@ class ExportAware(keras.Layer):
     """A layer that shows a SavedModel other children than it shows a checkpoint."""
 
     def exported_children(self) -> dict[str, Any]:
+        """What a SavedModel must hold for this layer, by name."""
         raise NotImplementedError
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
@@ -186,6 +187,7 @@ class CheckpointAware(keras.Layer):
     """A layer that is told before a `tf.train.Checkpoint` walks it, to save or to restore."""
 
     def before_checkpoint(self) -> None:
+        """Make all state reachable, just before `tf.train.Checkpoint` looks for it."""
         raise NotImplementedError
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:

@@ -99,6 +99,7 @@ class DynamicEmbedding(internals.ExportAware):
         return lookup([Feature(self, ids, self.combiner, mask=mask)], training)[0]
 
     def is_padding(self, ids: Any) -> Any:
+        """Whether each id is the `padding_id`."""
         if (ids.dtype == tf.string) != isinstance(self.padding_id, str):
             raise ValueError(f"padding_id is {self.padding_id!r}, but the ids are {ids.dtype.name}")
         ids = ids if ids.dtype in (tf.string, tf.uint64) else tf.cast(ids, tf.int64)

@@ -1,5 +1,6 @@
 """Tables and lookups made of stock ops, for exports that need only TensorFlow."""
 
+import contextvars
 import uuid
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -131,7 +132,7 @@ def serving_table(table: Table) -> ServingTable:
     copy = _copies.get(_copy_key(table))
     if copy is None:
         with ThreadPoolExecutor(1) as thread:  # Variables cannot be made in a thread that is saving.
-            copy = thread.submit(make).result()
+            copy = thread.submit(contextvars.copy_context().run, make).result()
     if tf.inside_function():
         _held_by_graphs.setdefault(tf.compat.v1.get_default_graph(), []).append(copy)
     return copy

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from martlet.embeddings import native
+from martlet.embeddings import native, progress
 from martlet.embeddings.columns import Columns
 from martlet.embeddings.optimizers import ALGORITHMS, SLOTS
 
@@ -63,4 +63,6 @@ class Snapshot:
             native.call("snapshot_read", self._address, part, pointers)
             if not pointers.size:
                 return
+            if part == native.RECORDS:
+                progress.advance(pointers.size, "keys")
             yield buffer.filled(pointers, has_text)

@@ -50,6 +50,7 @@ class Table:
 
     @classmethod
     def from_settings(cls, settings: native.Settings, key_dtype: str | None, name: str | None) -> "Table":
+        """An empty table with these native settings, as loading makes one."""
         table = cls.__new__(cls)
         table._open(settings, key_dtype, name)
         return table
@@ -77,10 +78,12 @@ class Table:
 
     @property
     def settings(self) -> native.Settings:
+        """A copy of the native table's settings and counters."""
         return self._describe()[0]
 
     @property
     def limits(self) -> Limits:
+        """The rules for admitting, evicting and storing rows."""
         return Limits.of(self.settings)
 
     @property
@@ -101,6 +104,7 @@ class Table:
 
     @property
     def slot_names(self) -> tuple[str, ...]:
+        """What the optimizer keeps beside each row."""
         return SLOTS[ALGORITHMS[self.settings.algorithm]]
 
     @property
@@ -212,6 +216,7 @@ class Table:
         return len(leaving)
 
     def keys(self) -> np.ndarray:
+        """All keys, sorted."""
         return self.records()["keys"]
 
     def counts(self) -> np.ndarray:
@@ -240,6 +245,7 @@ class Table:
         return {name: array[order] for name, array in joined.items()}
 
     def snapshot(self, changes: bool = False) -> Snapshot:
+        """The table as it is now, or its `changes` since `start_delta`, to read while training goes on."""
         return Snapshot(self.handle, self.name, self.key_dtype, changes)
 
     def start_delta(self) -> None:
@@ -247,6 +253,7 @@ class Table:
         native.call("start_delta", self.handle)
 
     def put(self, columns: Columns, part: int = native.RECORDS) -> None:
+        """Write a chunk of one part of a snapshot. `assign` is the checked way to set rows."""
         native.call("put", self.handle, part, columns.pointers())
 
     def replace(self, other: "Table") -> None:

@@ -24,6 +24,7 @@ from martlet.embeddings.state.model_state import (
     naming,
     open_state_file,
 )
+from martlet.embeddings.state.shards import saving_progress
 from martlet.embeddings.state.table_format import read_table
 from martlet.embeddings.table import Table
 
@@ -59,7 +60,8 @@ def save_weights(model: keras.Model, path: str | os.PathLike, notes: Any = None)
     """Save weights, tables and optimizer state to a `.martlet` file. Workers write in parallel."""
     if Path(path).suffix != STATE_SUFFIX:
         raise ValueError(f"{path}: the name must end in {STATE_SUFFIX}.")
-    ModelState(model, notes).write(Path(path))
+    with saving_progress([layer.table for layer in embedding_layers(model)]):
+        ModelState(model, notes).write(Path(path))
     start_delta(model)
 
 

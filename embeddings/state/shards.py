@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from martlet.embeddings import workers
+from martlet.embeddings import progress, workers
 from martlet.embeddings.state.atomic import atomic_file, scratch_beside
 from martlet.embeddings.state.frames import (
     DamagedError,
@@ -103,8 +103,16 @@ def save_whole(tables: Sequence[Table], target: str | os.PathLike, save: Callabl
 
     The workers write their shards in parallel beside `target`, and the first one joins them.
     """
-    if workers.size() == 1:
-        return save()
+    with saving_progress(tables):
+        return save() if workers.size() == 1 else _save_joined(tables, target, save)
+
+
+def saving_progress(tables: Sequence[Table]) -> contextlib.AbstractContextManager:
+    """A bar over the keys of these tables. A worker does not know how many the others hold."""
+    return progress.showing("Saving", sum(map(len, tables)) if workers.size() == 1 else None, "keys")
+
+
+def _save_joined(tables: Sequence[Table], target: str | os.PathLike, save: Callable[[], Any]) -> None:
     first = workers.rank() == 0
     with contextlib.ExitStack() as stack:
 

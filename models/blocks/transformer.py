@@ -200,6 +200,7 @@ class AttentionLayer(Block):
 # Merlin's names choose between the two kinds of attention. Nothing else of those architectures is kept.
 GPT2Block = TransformerBlock
 BertBlock = AlbertBlock = RobertaBlock = partial(TransformerBlock, masking=None)
+BertBlock.__doc__ = "A `TransformerBlock` in which each step sees the whole sequence."
 
 
 def XLNetBlock(

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 import martlet.embeddings as de
+from martlet.embeddings import progress
 from martlet.models.blocks.sequences import QueryVectors
 from martlet.models.core import Block, copy_layer
 from martlet.models.core.combinators import as_layers
@@ -73,7 +74,9 @@ class Encoder(Model):
     ) -> tuple[Any, np.ndarray]:
         """Return a column of ids, as an Arrow array, and the vector of each row."""
         data = self._known_ids(column) if data is None else data
-        return read_ids(data, column), self.predict(data, batch_size=batch_size)
+        ids = read_ids(data, column)
+        with progress.showing(f"Encoding each {column.name}", len(ids), "rows"):
+            return ids, self.predict(data, batch_size=batch_size)
 
     def snapshot(self) -> "Encoder":
         """Return a copy with the present weights and tables, which further training leaves as it is."""

@@ -8,12 +8,14 @@ from typing import Any
 
 import keras
 
-from martlet.embeddings import internals
+from martlet.embeddings import embedding_layers, internals
+from martlet.embeddings.state.shards import saving_progress
 
 
 def reduce_model(model: keras.Model) -> tuple[Any, ...]:
     archive = io.BytesIO()
-    with _named_apart(_user_objects(model)) as custom_objects:
+    tables = [layer.table for layer in embedding_layers(model)]
+    with saving_progress(tables), _named_apart(_user_objects(model)) as custom_objects:
         internals.write_keras_archive(model, archive)
     return unpickle_model, (archive.getvalue(), custom_objects)
 

@@ -154,6 +154,7 @@ class Checkpoint(ResumingCallback):
             "stopped": self.model.stop_training,
             "best_value": self.best_value,
             "history": [self.run.history.epoch, self.run.history.history],
+            "logged_epochs": getattr(self.run.history, "logged_epochs", {}),
             "callbacks": [{n: getattr(c, n) for n in _CALLBACK_STATE if hasattr(c, n)} for c in others],
             "attached": [len(log_state), *map(len, held)],
         }
@@ -216,6 +217,7 @@ class Checkpoint(ResumingCallback):
         for callback, attributes, weights in zip(others, notes["callbacks"], held, strict=True):
             vars(callback).update(attributes | ({"best_weights": weights} if weights else {}))
         run.history.epoch, run.history.history = notes["history"]
+        run.history.logged_epochs = notes["logged_epochs"]
         run.epoch, run.logs_restored = notes["epoch"], self.model.position.done > 0
         self._steps, self._epoch, self.best_value = notes["steps"], notes["epoch"], notes["best_value"]
         self._written = self._steps, self._epoch

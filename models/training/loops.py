@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from martlet.embeddings import internals, workers
+from martlet.embeddings import internals, progress, workers
 from martlet.models.training.feeds import Feed
 from martlet.models.training.runner import Block, Runner
 
@@ -49,7 +49,21 @@ class ResumingCallback(Callback):
     run: Run
 
     def steps_until_due(self) -> int | None:
+        """How many batches may run before the callback must be called, or None for any number."""
         raise NotImplementedError
+
+
+class History(keras.callbacks.History):
+    """Also notes the epochs of each key, since some, as under `validation_freq`, are not logged in all."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.logged_epochs: dict[str, list[int]] = {}
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        super().on_epoch_end(epoch, logs)
+        for key in logs or ():
+            self.logged_epochs.setdefault(key, []).append(epoch)
 
 
 def make_callbacks(model: "Model", given: Any, verbose: Any, **params: Any) -> keras.callbacks.CallbackList:
@@ -58,9 +72,11 @@ def make_callbacks(model: "Model", given: Any, verbose: Any, **params: Any) -> k
         if isinstance(given, keras.callbacks.CallbackList)
         else keras.tree.flatten(given or [])
     )
+    if "epochs" in params and not any(isinstance(callback, keras.callbacks.History) for callback in listed):
+        listed.append(History())
     verbose = 0 if workers.rank() else 1 if verbose == "auto" else verbose
     callbacks = keras.callbacks.CallbackList(
-        listed, add_history="epochs" in params, add_progbar=bool(verbose), model=model, verbose=verbose,
+        listed, add_progbar=bool(verbose), model=model, verbose=verbose,
         **{"epochs": 1, **params},
     )  # fmt: skip
     callbacks.callbacks.sort(key=lambda callback: isinstance(callback, ResumingCallback))
@@ -243,6 +259,7 @@ def predict(model: "Model", runner: Runner, feed: Feed, callbacks: Any, steps: i
     parts = []
     for number, outputs in _one_pass(model, runner, feed, callbacks, "predict", steps):
         parts += outputs
+        progress.advance(sum(tf.nest.flatten(output)[0].shape[0] for output in outputs), "rows")
         callbacks.on_predict_batch_end(number, {"outputs": outputs[-1]})
     callbacks.on_predict_end()
     return tf.nest.map_structure(_joined, *parts)

@@ -94,6 +94,7 @@ class Model(Trainer):
 
     @property
     def schema(self) -> Schema:
+        """All the columns that the model was told of."""
         return self._columns.schema
 
     @property
@@ -120,6 +121,7 @@ class Model(Trainer):
 
     @property
     def heads(self) -> list[ModelOutput]:
+        """The blocks that make predictions, each with its loss and metrics."""
         return find_heads(self)
 
     @property
@@ -129,10 +131,12 @@ class Model(Trainer):
 
     @property
     def first(self) -> keras.Layer:
+        """The first block, usually the inputs."""
         return self.blocks[0]
 
     @property
     def last(self) -> keras.Layer:
+        """The last block, usually the head or heads."""
         return self.blocks[-1]
 
     def _chain(self) -> list[keras.Layer]:
@@ -202,6 +206,7 @@ class Model(Trainer):
         """`from_config` builds the model, so no shapes are saved."""
 
     def get_blocks_by_name(self, block_names: Any) -> list[keras.Layer]:
+        """Return the blocks of these names: those of layers, tables or heads."""
         return select_blocks(self, block_names)
 
     def freeze_blocks(self, blocks: Any) -> None:
@@ -215,6 +220,7 @@ class Model(Trainer):
             block.trainable = True
 
     def unfreeze_all_frozen_blocks(self) -> None:
+        """Let every frozen block learn again, as `unfreeze_blocks` does."""
         self.unfreeze_blocks(self.frozen_blocks)
 
     @property

@@ -261,10 +261,12 @@ class Trainer(SavableModel):
 
     @property
     def compile_arguments(self) -> dict[str, Any]:
+        """What `compile` was given."""
         return self._session.arguments
 
     @property
     def objective(self) -> Objective:
+        """The compiled losses and metrics of all heads."""
         if self._session.objective is None:
             raise ValueError("Call `compile` first.")
         return self._session.objective
