@@ -1,6 +1,5 @@
 """Real Horovod jobs, against one process with the whole batch. Two launches serve all the tests."""
 
-import importlib.util
 import os
 import pickle
 import shutil
@@ -11,21 +10,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import worker_jobs as jobs
+from support.launching import LOOPBACK, require_horovod
 from support.scaling import assert_close, model_state
 
 import martlet.embeddings as de
 import martlet.models as mm
 
 TESTS = Path(__file__).parents[2]
-LOOPBACK = TESTS.parent / "tools" / "loopback.sh"
 
 
 def launch(job, count, folder):
     """Each worker's results, and the finished process."""
-    if not importlib.util.find_spec("horovod"):
-        pytest.skip("Horovod is not installed: run `make horovod`")
-    if (probe := subprocess.run([LOOPBACK, "true"], capture_output=True, text=True)).returncode:
-        pytest.skip(f"There is no loopback-only network namespace to be had: {probe.stderr}")
+    require_horovod()
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(TESTS), os.getenv("PYTHONPATH", "")]),
         "HOROVOD_GLOO_TIMEOUT_SECONDS": "300",  # for a busy machine
