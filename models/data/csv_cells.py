@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from martlet.models.data.csv_layout import CsvOptions, find_layout, open_text, split_lines
-from martlet.models.data.database import parser, stream
+from martlet.models.data.database import connect, parser, stream
 from martlet.models.data.sources import join
 
 _SPARE = 2  # cells read past the last column: one for a separator that ends the line, one to see more
@@ -21,7 +21,7 @@ _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?|average:?", re.IGNORECASE)
 _QUERY = """SELECT * FROM read_csv(
     $path, columns = $columns, delim = $sep, quote = $quote, escape = $quote, encoding = $encoding,
     skip = $skip, strict_mode = $strict, auto_detect = false, header = false, null_padding = true,
-    nullstr = chr(1), parallel = false, hive_partitioning = false,
+    nullstr = chr(1), parallel = $parallel, hive_partitioning = false,
     buffer_size = 4194304, max_line_size = 2097152)"""
 
 
@@ -51,23 +51,26 @@ class CsvFile:
             yield self._whole_rows(held, count)
 
     @functools.cached_property
-    def _is_strict(self) -> bool:
-        """Choose DuckDB's parser. Only the lenient one takes mixed line ends, but it misreads stray quotes.
+    def _modes(self) -> dict[str, bool]:
+        """Choose among DuckDB's parsers.
 
-        Both take a quote that never closes for the end of the file, so doubtful quoting is checked here.
+        Only the lenient one takes mixed line ends, but it misreads stray quotes. Only the sequential one
+        takes line breaks inside quotes. All take a quote that never closes for the end of the file.
+        So doubtful quoting is checked here first.
         """
-        quote, quotes = self._options.quote, 0
+        quote, quoted, open_ended = self._options.quote, False, False
         with open_text(self.path, self._options.encoding) as file:
-            while quote and (text := file.read(2**20)):
-                quotes += text.count(quote)
+            while quote and (text := file.read(2**20) + file.readline()):
+                if quote in text:
+                    quoted = True
+                    open_ended = open_ended or any(line.count(quote) % 2 for line in text.split("\n"))
             mixed = isinstance(file.newlines, tuple)
-        if not quotes or not (mixed or quotes % 2):
-            return quotes > 0
-        with open_text(self.path, self._options.encoding) as file:
-            lines = itertools.islice(file, self.layout.skipped_lines, None)
-            for _ in split_lines(lines, self.layout.sep, quote, strict=True):
-                pass
-        return not mixed
+        if open_ended or (quoted and mixed):
+            with open_text(self.path, self._options.encoding) as file:
+                lines = itertools.islice(file, self.layout.skipped_lines, None)
+                for _ in split_lines(lines, self.layout.sep, quote, strict=True):
+                    pass
+        return {"strict": quoted and not mixed, "parallel": not open_ended}
 
     def _parse(self, rows: int) -> Iterator[pa.Table]:
         layout, options = self.layout, self._options
@@ -80,9 +83,10 @@ class CsvFile:
                 "quote": options.quote,
                 "encoding": options.encoding,
                 "skip": layout.skipped_lines,
-                "strict": self._is_strict,
+                **self._modes,
             }
-            with parser() as database:
+            # The sequential parser keeps all that it has read, until its database reaches its limit.
+            with parser() if self._modes["parallel"] else connect(threads=1, memory_limit="64MB") as database:
                 yield from stream(database.sql(_QUERY, params=arguments), rows)
         except (duckdb.Error, csv.Error, pa.ArrowException, OSError, UnicodeError) as error:
             raise ValueError(f"{self.path} {_explain(error, options)}") from None

@@ -18,9 +18,12 @@ _SETTINGS: dict[str, Any] = {
 
 
 @contextmanager
-def connect() -> Iterator[duckdb.DuckDBPyConnection]:
+def connect(**settings: Any) -> Iterator[duckdb.DuckDBPyConnection]:
     """Open a private database for a large query. It leaves no files behind."""
-    with tempfile.TemporaryDirectory(prefix="martlet-") as spill, _open(temp_directory=spill) as connection:
+    with (
+        tempfile.TemporaryDirectory(prefix="martlet-") as spill,
+        _open(temp_directory=spill, **settings) as connection,
+    ):
         yield connection
 
 

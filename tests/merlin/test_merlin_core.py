@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from support.rows import encoded
 
 import martlet.models as mm
-from support.rows import encoded
 
 merlin_io = pytest.importorskip("merlin.io", reason="needs the `merlin` extra")
 merlin = pytest.importorskip("merlin.schema")

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support.rows import encoded, real_data
 
 from martlet.models import ColumnSchema, Dataset, Schema, Tags
-from support.rows import encoded, real_data
 
 CLEAN = "user,film,rating,day\n1,007,4.5,2024-01-13\n2,012,3.0,2024-02-01\n3,007,1.5,2024-03-02\n"
 EXPECTED = {
@@ -184,6 +184,18 @@ def test_ids_are_read_as_the_models_schema_has_them(tmp_path):
 def test_what_pandas_writes_comes_back(read, rows, sep):
     frame = pd.DataFrame([(a, f"<{b}>", c) for a, b, c in rows], columns=["a 'b'", 'c/"d"', "数"])
     assert read(frame.to_csv(index=False, sep=sep, quoting=csv.QUOTE_MINIMAL)) == frame.to_dict("list")
+
+
+@pytest.mark.parametrize("cell", ["a b", '"a, b"', '"a\nb"'])
+def test_a_file_of_many_buffers(tmp_path, cell):
+    rows = 60_000
+    (tmp_path / "long.csv").write_text(
+        "id,text,pad\n" + "".join(f"{n},{cell},{'x' * 150}\n" for n in range(rows))
+    )
+    table = Dataset(tmp_path / "long.csv").to_arrow()
+    assert table["id"].to_pylist() == list(range(rows)) and set(table["text"].to_pylist()) == {
+        cell.strip('"')
+    }
 
 
 def test_adult_reads_as_it_is():

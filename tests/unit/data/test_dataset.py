@@ -6,9 +6,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support.rows import encoded, real_data
 
 from martlet.models import ColumnSchema, Dataset, Loader, Schema, Tags, generate_data
-from support.rows import encoded, real_data
 
 IDS = Schema([ColumnSchema("id", Tags.CATEGORICAL)])
 

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.rows import encoded
 
 from martlet.models import ColumnSchema, Loader, Schema, sample_arrays
-from support.rows import encoded
 
 
 def read(values, *tags, **column):

@@ -7,9 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from support.rows import read_rows
 
 from martlet.models import ColumnSchema, Dataset, Loader, Schema, Tags
-from support.rows import read_rows
 
 ROWS, FILES = 2400, 8
 SCHEMA = Schema(

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
+from support.rows import encoded
 
 from martlet.models import Dataset, Schema, Tags, to_sequences, unique_by_tag
-from support.rows import encoded
 
 ROWS = 3000
 

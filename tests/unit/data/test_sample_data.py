@@ -1,15 +1,16 @@
 import functools
 import hashlib
 import http.server
+import itertools
 import threading
 import zipfile
 
 import pytest
 from sklearn.metrics import roc_auc_score
+from support.rows import encoded, real_data
 
 from martlet.models import Schema, Tags, generate_data, get_movielens
 from martlet.models.data.presets import preset_names
-from support.rows import encoded, real_data
 
 
 @pytest.mark.parametrize("name", preset_names())
@@ -45,7 +46,7 @@ def test_sequences_keep_step_and_follow_a_chain():
     frame = generate_data("sequence-testing", 500, min_session_length=3, max_session_length=5).compute()
     lengths = frame.item_id_seq.map(len)
     assert set(lengths) == {3, 4, 5} and lengths.equals(frame.event_hour_sin.map(len))
-    steps = [pair for items in frame.item_id_seq for pair in zip(items, items[1:], strict=False)]
+    steps = [pair for items in frame.item_id_seq for pair in itertools.pairwise(items)]
     assert len(set(steps)) < 0.5 * len(steps)
 
 

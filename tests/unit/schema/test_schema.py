@@ -4,10 +4,10 @@ import pickle
 
 import numpy as np
 import pytest
+from support.rows import real_data
 
 from martlet.models.schema import ColumnSchema, Schema, Tags, as_schema, create_categorical_column
 from martlet.models.schema.merlin_files import read_schema, write_schema
-from support.rows import real_data
 
 
 @pytest.fixture
