@@ -58,7 +58,10 @@ def throughput(rows):
     rounds = [[seconds(call, 1) for call in calls.values()] for _ in range(4)][1:]
     times = dict(zip(calls, np.median(rounds, axis=0), strict=True))
     for name, taken in times.items():
-        print(f"| {name}, {rows:,} rows | {rows / taken:,.0f} rows/s | {times['fit'] / taken:.2f}x fit |", flush=True)
+        print(
+            f"| {name}, {rows:,} rows | {rows / taken:,.0f} rows/s | {times['fit'] / taken:.2f}x fit |",
+            flush=True,
+        )
 
 
 def wide_model(folder):
@@ -80,13 +83,20 @@ def wide_model(folder):
 
 def fixed_tables(model):
     """The same network, on `IntegerLookup` and `Embedding` layers that hold the same keys."""
-    inputs = {name: keras.Input((), dtype="int64" if name in IDS else "float32", name=name) for name in NUMBERS + IDS}
-    numbers = keras.layers.Normalization(mean=0.1, variance=2.0)(keras.ops.stack([inputs[n] for n in NUMBERS], 1))
+    inputs = {
+        name: keras.Input((), dtype="int64" if name in IDS else "float32", name=name)
+        for name in NUMBERS + IDS
+    }
+    numbers = keras.layers.Normalization(mean=0.1, variance=2.0)(
+        keras.ops.stack([inputs[n] for n in NUMBERS], 1)
+    )
     parts = [keras.layers.Dense(16, "relu")(keras.layers.Dense(64, "relu")(numbers))]
     for name, table in model.tables.items():
         row = keras.layers.IntegerLookup(vocabulary=table.keys())(inputs[name])
         parts.append(keras.layers.Embedding(len(table) + 1, 16)(row))
-    x = keras.layers.Lambda(lambda parts: stock_dot_interaction(parts, True, False), output_shape=(367,))(parts)
+    x = keras.layers.Lambda(lambda parts: stock_dot_interaction(parts, True, False), output_shape=(367,))(
+        parts
+    )
     for units in (128, 64):
         x = keras.layers.Dense(units, "relu")(x)
     return keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(x))
@@ -104,7 +114,9 @@ def serving(folder):
         signatures = [export.signatures["serving_default"] for export in loaded]
         turns = [[seconds(lambda: signature(**batch), 1) for signature in signatures] for _ in range(500)]  # noqa: B023
         ours, fixed = np.median(turns, axis=0)
-        print(f"| exported signature, batch {rows} | {ours * 1e3:.2f} ms | fixed tables: {fixed * 1e3:.2f} ms |")
+        print(
+            f"| exported signature, batch {rows} | {ours * 1e3:.2f} ms | fixed tables: {fixed * 1e3:.2f} ms |"
+        )
 
 
 PARTS = {

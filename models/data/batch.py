@@ -24,14 +24,19 @@ def marks_missing(column: ColumnSchema) -> bool:
     return column.holds_keys and not column.is_string and not column.is_list
 
 
-def to_arrays(table: pa.Table, nullable: Collection[str]) -> Arrays:
-    """Flatten a table of encoded columns, copying as little as it can."""
+def to_arrays(table: pa.Table, nullable: Collection[str], arrow_text: bool = False) -> Arrays:
+    """Flatten a table of encoded columns, copying as little as it can. With `arrow_text`, strings stay in Arrow."""
+
+    def plain(array: pa.Array) -> Any:
+        is_text = pa.types.is_string(array.type) or pa.types.is_large_string(array.type)
+        return array if arrow_text and is_text else array.to_numpy(zero_copy_only=False)
+
     arrays = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         array = one_array(column)
         if pa.types.is_large_list(array.type):
             offsets = array.offsets.to_numpy() if len(array) else np.zeros(1, np.int64)
-            arrays[name + VALUES] = array.flatten().to_numpy(zero_copy_only=False)
+            arrays[name + VALUES] = plain(array.flatten())
             arrays[name + OFFSETS] = offsets - offsets[0]
         elif name in nullable:
             arrays[name] = (array.fill_null(0) if array.null_count else array).to_numpy()
@@ -41,7 +46,7 @@ def to_arrays(table: pa.Table, nullable: Collection[str]) -> Arrays:
                 f"Column {name!r} has missing values that it lacked before: the data has changed."
             )
         else:
-            arrays[name] = array.to_numpy(zero_copy_only=False)
+            arrays[name] = plain(array)
     return arrays
 
 

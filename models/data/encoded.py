@@ -1,8 +1,10 @@
 """A source's rows as one schema reads them, in order or shuffled."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +20,22 @@ from martlet.models.schema.values import is_text, one_array
 # An open file holds a page of each column, so wide data is mixed from fewer files at once.
 _OPEN_COLUMNS, _FEWEST_OPEN_PARTS, _MOST_OPEN_PARTS = 128, 4, 16
 _THREADED_ROWS, _MOST_THREADS = 2**16, 4
+
+
+class _SharedStrings:
+    """A column's distinct strings, which its rows refer to by number."""
+
+    def __init__(self, strings: pa.Array) -> None:
+        self._strings = strings
+
+    @functools.cached_property
+    def _objects(self) -> np.ndarray:
+        return self._strings.to_numpy(zero_copy_only=False)
+
+    def take(self, numbers: np.ndarray, in_arrow: bool) -> Any:
+        if in_arrow:
+            return pa.DictionaryArray.from_arrays(numbers, self._strings, safe=False)
+        return self._objects.take(numbers)
 
 
 class EncodedRows:
@@ -37,7 +55,7 @@ class EncodedRows:
         unchecked = [column for column in schema if keys[column.name] not in source.checked]
 
         self.table: pa.Table | None = None
-        self._strings: dict[str, np.ndarray] = {}
+        self._strings: dict[str, _SharedStrings] = {}
         if isinstance(source, MemorySource):
             done = _map(
                 lambda column: _with_shared_strings(encode(column, source.column(column.name))),
@@ -55,10 +73,10 @@ class EncodedRows:
             nulls = {name: source.checked[key] for name, key in keys.items()}
         self._nullable = {c.name for c in schema if marks_missing(c) and (c.nullable or nulls[c.name])}
 
-    def to_arrays(self, table: pa.Table) -> Arrays:
+    def to_arrays(self, table: pa.Table, arrow_text: bool) -> Arrays:
         """Turn some of these rows into a batch."""
-        arrays = to_arrays(table, self._nullable)
-        return arrays | {key: strings.take(arrays[key]) for key, strings in self._strings.items()}
+        arrays = to_arrays(table, self._nullable, arrow_text)
+        return arrays | {key: strings.take(arrays[key], arrow_text) for key, strings in self._strings.items()}
 
     def _count_nulls(self, columns: list[ColumnSchema]) -> dict[str, int]:
         """Encode, and so check, every column in which a value could be wrong or missing."""
@@ -131,8 +149,8 @@ def _map(function: Callable, columns: Sequence, rows: int) -> list:
         return list(pool.map(function, columns))
 
 
-def _with_shared_strings(array: pa.Array) -> tuple[pa.Array, np.ndarray | None]:
-    """Replace strings that repeat by their positions in an array of Python strings, which is returned too.
+def _with_shared_strings(array: pa.Array) -> tuple[pa.Array, _SharedStrings | None]:
+    """Replace strings that repeat by their positions among the distinct ones, which are returned too.
 
     A batch then takes references to these, at a sixth of the cost of making new ones.
     """
@@ -141,4 +159,4 @@ def _with_shared_strings(array: pa.Array) -> tuple[pa.Array, np.ndarray | None]:
     if not is_text(values.type) or 2 * len((coded := values.dictionary_encode()).dictionary) > len(values):
         return array, None
     positions = pa.LargeListArray.from_arrays(array.offsets, coded.indices) if is_list else coded.indices
-    return positions, coded.dictionary.to_numpy(zero_copy_only=False)
+    return positions, _SharedStrings(coded.dictionary)

@@ -106,7 +106,14 @@ class Loader:
         self._encoded(schema)
 
     def arrays(
-        self, schema: Any, *, steps: int = 1, epoch: int = 0, seed: int | None = None, skip: int = 0
+        self,
+        schema: Any,
+        *,
+        steps: int = 1,
+        epoch: int = 0,
+        seed: int | None = None,
+        skip: int = 0,
+        arrow_text: bool = False,
     ) -> Generator[Arrays, None, None]:
         """Give one epoch as flat dicts of NumPy arrays, encoded by `schema`, without the transforms.
 
@@ -116,11 +123,12 @@ class Loader:
                 that is not full comes in a dict of its own, which may have no rows.
             epoch, seed: Decide the order, which depends on nothing else. The loader's own seed wins.
             skip: Leave out this many batches at the start.
+            arrow_text: Leave strings as Arrow arrays, which makes no Python object for each.
         """
         schema = as_schema(schema)
         item_rows, skip = _whole("steps", steps, 1) * self.batch_size, _whole("skip", skip, 0)
         rng = np.random.default_rng([self.seed if self.seed is not None else seed or 0, epoch])
-        blocks = self._blocks(self._encoded(schema), item_rows, rng, skip)
+        blocks = self._blocks(self._encoded(schema), item_rows, rng, skip, arrow_text)
         return _items(blocks, item_rows, [column.name for column in schema if column.is_list])
 
     def batches(
@@ -165,7 +173,7 @@ class Loader:
         return EncodedRows(self.dataset.source, as_schema(schema))
 
     def _blocks(
-        self, rows: EncodedRows, item_rows: int, rng: np.random.Generator, skip: int
+        self, rows: EncodedRows, item_rows: int, rng: np.random.Generator, skip: int, arrow_text: bool
     ) -> Iterator[tuple[Arrays, int]]:
         """Give this worker's rows, and their number, in blocks large enough to make gathering cheap."""
         total, round_rows = self.dataset.num_rows, self.batch_size * self.global_size
@@ -184,7 +192,7 @@ class Loader:
                 table = own if whole is None else take(whole, own["row"].to_numpy())
                 for start in range(0, max(len(table), 1), block_rows):
                     part = table.slice(start, block_rows)
-                    yield rows.to_arrays(part), len(part)
+                    yield rows.to_arrays(part, arrow_text), len(part)
 
     def _share(self, block: pa.Table) -> Iterator[pa.Table]:
         workers, rank = self.global_size, self.global_rank

@@ -14,9 +14,10 @@ from martlet.embeddings import workers
 from martlet.models.core.features import OFFSETS
 from martlet.models.data import Dataset, Loader, as_dataset
 from martlet.models.data.batch import keys_of
+from martlet.models.data.prefetch import prefetch
 from martlet.models.schema import ColumnSchema, Schema, Tags
 from martlet.models.training.distributed import share_out
-from martlet.models.training.runner import Block
+from martlet.models.training.runner import Block, to_tensor
 from martlet.models.training.steps import SAMPLE_WEIGHT
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class LoaderFeed(Feed):
 
     def __init__(self, loader: Loader, model: "Model", labelled: bool, weights: str | None, pre: Any):
         self.loader, self.size, self._weights = loader, len(loader), weights
+        self._dictionaries: dict[str, tf.Tensor] = {}
         self._features = model.input_schema + getattr(pre, "input_schema", None)
         self._labels = model.label_schema if labelled else Schema()
         if pre is not None:  # It may make the labels itself.
@@ -72,11 +74,22 @@ class LoaderFeed(Feed):
                     )
             return
         steps = int(np.clip(_ROWS_PER_BLOCK // batch_size, 1, _MOST_BATCHES_PER_BLOCK))
-        with closing(loader.arrays(self._columns, steps=steps, epoch=number, seed=seed, skip=skip)) as items:
-            for arrays in items:
-                first = self._columns.first
-                rows = len(arrays[first.name + OFFSETS]) - 1 if first.is_list else len(arrays[first.name])
-                yield Block(arrays, max(1, -(-rows // batch_size)), batch_size, self._split)
+        items = loader.arrays(self._columns, steps=steps, epoch=number, seed=seed, skip=skip, arrow_text=True)
+        with closing(items), closing(prefetch(map(self._block, items), ahead=1)) as blocks:
+            yield from blocks
+
+    def _tensor(self, key: str, array: Any) -> tf.Tensor:
+        if not isinstance(array, pa.DictionaryArray):
+            return to_tensor(array)
+        if key not in self._dictionaries:  # A column in memory has one for all its rows.
+            self._dictionaries[key] = to_tensor(array.dictionary)
+        return tf.raw_ops.GatherV2(params=self._dictionaries[key], indices=array.indices.to_numpy(), axis=0)
+
+    def _block(self, arrays: dict[str, Any]) -> Block:
+        first, batch_size = self._columns.first, self.loader.batch_size
+        rows = len(arrays[first.name + OFFSETS]) - 1 if first.is_list else len(arrays[first.name])
+        columns = {key: self._tensor(key, array) for key, array in arrays.items()}
+        return Block(columns, max(1, -(-rows // batch_size)), batch_size, self._split)
 
     def identity(self) -> list[Any]:
         loader = self.loader

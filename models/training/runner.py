@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 
 from martlet.models.core.features import OFFSETS, VALUES
@@ -24,7 +25,7 @@ class Block:
         if self.batch_size is None or self.split is None:
             yield self
             return
-        columns = {key: _to_tensor(array) for key, array in self.data.items()}
+        columns = self.data
         for index in range(self.batches):
             yield Block(self.split(_slice(columns, index * self.batch_size, self.batch_size)))
 
@@ -44,10 +45,10 @@ class Runner:
     def run(self, block: Block, first: int, stop: int) -> Any:
         """Run the block's batches from `first` up to `stop`."""
         if block.batch_size is None:
-            data = tf.nest.map_structure(_to_tensor, block.data)
+            data = tf.nest.map_structure(to_tensor, block.data)
             output = self._step(data) if self._eager else self._single(data)(data)
             return [output] if self._collect else output
-        columns = block.data = {key: _to_tensor(array) for key, array in block.data.items()}
+        columns = block.data
         if loop := None if self._eager else self._loop(columns, block.split):
             output = loop(columns, tf.constant([first, stop, block.batch_size], tf.int64))
             return [output] if self._collect else output
@@ -122,9 +123,14 @@ def _slice(columns: dict[str, tf.Tensor], start: Any, batch_size: Any) -> dict[s
     return batch
 
 
-def _to_tensor(value: Any) -> Any:
+def to_tensor(value: Any) -> Any:
     if value is None or tf.is_tensor(value) or isinstance(value, tf.RaggedTensor):
         return value
+    if isinstance(value, pa.Array):  # Strings, cut from their one buffer without a Python object for each.
+        _, offsets, text = (value := value.cast(pa.large_binary())).buffers()
+        ends = np.frombuffer(offsets, np.int64)[value.offset : value.offset + len(value) + 1]
+        whole = tf.constant(text[ends[0] : ends[-1]].to_pybytes() if text else b"")
+        return tf.raw_ops.Substr(input=whole, pos=ends[:-1] - ends[0], len=np.diff(ends))
     array = np.asarray(value)
     return tf.convert_to_tensor(array, tf.string if array.dtype == object else None)
 

@@ -17,7 +17,7 @@ int round_up(int value, int multiple) { return (value + multiple - 1) / multiple
 
 // A zeroed matrix with room for whole blocks of rows and lanes.
 struct Matrix {
-  Matrix(int rows, int columns) : stride(round_up(columns, kLanes)), values(size_t(round_up(rows, kRows)) * stride) {}
+  Matrix(int rows, int columns) : stride(round_up(columns, kLanes)), values(size_t(round_up(rows, kRows)) * stride + kLanes) {}
   float* operator[](int row) { return values.data() + size_t(row) * stride; }
   int stride;
   std::vector<float> values;
@@ -38,6 +38,24 @@ inline void multiply(Matrix& left, Matrix& right, Matrix& out, int rows, int dep
         }
       }
       for (int r = 0; r < kRows; ++r) std::memcpy(out[i + r] + j, sums[r], sizeof sums[r]);
+    }
+  }
+}
+
+typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));
+inline Four* at(Matrix& matrix, int row, int column) { return reinterpret_cast<Four*>(matrix[row] + column); }
+
+// In blocks of 4 x 4, which every CPU's vector registers can turn.
+inline void transpose(Matrix& in, Matrix& out, int rows, int columns) {
+  for (int i = 0; i < rows; i += 4) {
+    for (int j = 0; j < columns; j += 4) {
+      const Four a = *at(in, i, j), b = *at(in, i + 1, j), c = *at(in, i + 2, j), d = *at(in, i + 3, j);
+      const Four low = {a[0], b[0], a[1], b[1]}, high = {a[2], b[2], a[3], b[3]};
+      const Four next_low = {c[0], d[0], c[1], d[1]}, next_high = {c[2], d[2], c[3], d[3]};
+      *at(out, j, i) = Four{low[0], low[1], next_low[0], next_low[1]};
+      *at(out, j + 1, i) = Four{low[2], low[3], next_low[2], next_low[3]};
+      *at(out, j + 2, i) = Four{high[0], high[1], next_high[0], next_high[1]};
+      *at(out, j + 3, i) = Four{high[2], high[3], next_high[2], next_high[3]};
     }
   }
 }
@@ -116,14 +134,21 @@ struct ForwardOp : Interaction {
     float* output = call.output<float>(0, {stack.batch, width(stack)});
     stack.in_parallel([&](int64_t first, int64_t end) {
       Matrix x(features, dim), transposed(dim, features), dots(features, features);
+      std::vector<float> packed(width(stack) + kLanes);
       float* out = output + first * width(stack);
       for (int64_t sample = first; sample < end; ++sample) {
         stack.load(sample, x);
-        for (int f = 0; f < features; ++f)
-          for (int d = 0; d < dim; ++d) transposed[d][f] = x[f][d];
+        transpose(x, transposed, features, dim);
         multiply(x, transposed, dots, features, dim, true);
         if (keep_first) out = std::copy_n(x[0], dim, out);
-        for (int f = 0; f < features; ++f) out = std::copy(dots[f] + f + gap, dots[f] + features, out);
+        float* next = packed.data();
+        for (int f = 0; f < features; ++f) {  // Whole vectors, each overwriting the last one's excess.
+          const int count = features - f - gap;
+          for (int done = 0; done < count; done += kLanes)
+            std::memcpy(next + done, dots[f] + f + gap + done, kLanes * sizeof(float));
+          next += count;
+        }
+        out = std::copy(packed.data(), next, out);
       }
     });
   }

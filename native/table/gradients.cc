@@ -77,7 +77,7 @@ inline void GradientPart::place(const Keys& keys, const uint32_t* ids, const uin
     for (size_t at = hashes[k] & mask;; at = (at + 1) & mask) {
       const uint32_t is_new = places[at] == 0, position = places[at] - 1 + (-is_new & uint32_t(size + 1));
       if (known_bits[position] != bits || known_marks[position] != mark) continue;
-      if (!plain && !text_.empty() && text_[position] != text_[size]) continue;
+      if (!plain && !text_.empty() && !same_text(text_[position], text_[size])) continue;
       places[at] = position + 1;
       positions[k] = position;
       size += is_new;

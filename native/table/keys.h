@@ -19,17 +19,35 @@ inline uint64_t mix(uint64_t x) {
   return x ^ (x >> 31);
 }
 
+template <class Word>
+inline uint64_t word_at(const char* text) {
+  Word word;
+  std::memcpy(&word, text, sizeof word);
+  return word;
+}
+
+// The last eight bytes or, of a shorter text, all of them: with the size, they tell it from any other.
+inline uint64_t last_word(std::string_view text) {
+  const char* data = text.data();
+  const size_t size = text.size();
+  if (size >= 8) return word_at<uint64_t>(data + size - 8);
+  if (size >= 4) return word_at<uint32_t>(data) << 32 | word_at<uint32_t>(data + size - 4);
+  return size ? uint8_t(data[0]) << 16 | uint8_t(data[size / 2]) << 8 | uint8_t(data[size - 1]) : 0;
+}
+
 inline uint64_t text_bits(std::string_view text) {
-  uint64_t bits = mix(text.size() + 1);
-  for (size_t at = 0; at < text.size(); at += 8) {
-    uint64_t word = 0;
-    if (at + 8 <= text.size())
-      std::memcpy(&word, text.data() + at, 8);
-    else
-      for (size_t i = at; i < text.size(); ++i) word |= uint64_t(uint8_t(text[i])) << 8 * (i - at);
-    bits = mix(bits ^ word);
-  }
-  return bits;
+  uint64_t bits = (text.size() + 1) * 0x9E3779B97F4A7C15;
+  for (size_t at = 0; at + 8 < text.size(); at += 8) bits = mix(bits ^ word_at<uint64_t>(text.data() + at));
+  return mix(bits ^ last_word(text));
+}
+
+// Keys are short, and a call of memcmp would cost more than comparing them.
+inline bool same_text(std::string_view a, std::string_view b) {
+  if (a.size() != b.size()) return false;
+  uint64_t difference = last_word(a) ^ last_word(b);
+  for (size_t at = 0; at + 8 < a.size(); at += 8)
+    difference |= word_at<uint64_t>(a.data() + at) ^ word_at<uint64_t>(b.data() + at);
+  return difference == 0;
 }
 
 // A table's index is split by hash, so that threads can fill it together and it grows piecewise.

@@ -114,7 +114,7 @@ class Table {
   }
   bool holds(uint32_t number, const Keys& keys, size_t i) const {
     Record* candidate = record(number);
-    return candidate->bits == keys.bits[i] && (!keys.text || text(candidate) == keys.text[i]);
+    return candidate->bits == keys.bits[i] && (!keys.text || same_text(text(candidate), keys.text[i]));
   }
   void reset_slots(Record* record) const;
   void preserve(uint32_t number);
@@ -145,7 +145,10 @@ inline void Table::find(const Keys& keys, size_t first, size_t count, uint32_t* 
       const char* start = reinterpret_cast<const char*>(record(numbers[k]));
       __builtin_prefetch(start);
       __builtin_prefetch(start + row_end);
+      if (keys.text) __builtin_prefetch(&text_of(record(numbers[k])));
     }
+    if (keys.text)
+      for (size_t k = 0; k < size; ++k) __builtin_prefetch(text_of(record(numbers[k])).data);
     for (size_t k = 0; k < size; ++k) {
       const size_t i = first + k;
       if (const Mark mark = keys.mark(i); mark != kKey) {
