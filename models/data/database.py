@@ -42,7 +42,10 @@ def _open(**settings: Any) -> duckdb.DuckDBPyConnection:
 
 
 def _quiet(connection: duckdb.DuckDBPyConnection) -> duckdb.DuckDBPyConnection:
-    return connection.execute("SET enable_progress_bar = false")
+    # In Jupyter without ipywidgets the bar is off already, and DuckDB refuses any attempt to set it.
+    if connection.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
+        connection.execute("SET enable_progress_bar = false")
+    return connection
 
 
 def stream(query: duckdb.DuckDBPyRelation, rows: int) -> Iterator[pa.Table]:
