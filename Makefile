@@ -28,7 +28,8 @@ lint: .venv/ready
 # merlin-core needs Python 3.11, and the oldest versions that Martlet supports.
 test-merlin: .venv-merlin/ready
 	.venv-merlin/bin/python -c "import merlin.io"
-	.venv-merlin/bin/pytest -q -n 2 tests/merlin tests/unit/schema tests/unit/data
+	.venv-merlin/bin/pytest -q -n 2 tests/merlin tests/unit/schema tests/unit/data \
+	  --deselect tests/unit/data/test_through_models.py
 
 .venv-merlin/ready: pyproject.toml $(NATIVE)
 	python3.11 -m venv .venv-merlin

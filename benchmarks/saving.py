@@ -117,5 +117,5 @@ for background in (False, True):
         callbacks = [stall := Stall(), mm.Checkpoint(folder, background=background)]
         model.fit(frame, batch_size=BATCH, epochs=2, callbacks=callbacks, verbose=0)
     print(
-        f"background={background}: training stalls {stall.seconds:.3f} s, extra memory {memory.peak / table.nbytes:.0%}"
+        f"{background=}: training stalls {stall.seconds:.3f} s, extra memory {memory.peak / table.nbytes:.0%}"
     )

@@ -56,7 +56,7 @@ class Columns:
 
 
 def key_array(keys: Any) -> np.ndarray:
-    """Users' keys as an array, without turning Python's large integers into floats or mixed lists into text."""
+    """Users' keys as an array, without turning large integers into floats or mixed lists into text."""
     if not isinstance(keys, list | tuple | range):
         return np.asarray(keys)
     array = np.array(keys, dtype=object)

@@ -63,7 +63,7 @@ def check_id_dtype(dtype: tf.DType, name: str) -> None:
     if not (dtype.is_integer or dtype in (tf.string, tf.bool)):
         raise ValueError(
             f"{name}: ids must be integers or strings, not {dtype.name}, in which large ids collide. Keras "
-            "assumes floats unless told: use keras.Input(..., dtype='int64'), or an input_signature for an export."
+            "assumes floats unless told: use keras.Input(..., dtype='int64'), or export with a signature."
         )
 
 

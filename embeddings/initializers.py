@@ -21,6 +21,6 @@ def native_initializer(initializer: keras.Initializer) -> native.Initializer:
     if kind is kinds.Constant and isinstance(initializer.value, int | float):
         return native.Initializer(_UNIFORM, initializer.value, 0)
     raise ValueError(
-        f"initializer: a table draws one row at a time, so it cannot use {kind.__name__}. Use 'uniform', 'normal', "
-        "'truncated_normal', 'zeros', 'ones' or a Constant, or set rows with `table.assign(keys, rows)`."
+        f"initializer: a table draws one row at a time, so it cannot use {kind.__name__}. Use 'uniform', "
+        "'normal', 'truncated_normal' or a constant, or set rows with `table.assign(keys, rows)`."
     )

@@ -74,7 +74,8 @@ class DynamicEmbedding(internals.ExportAware):
         self.combiner = combiner
         self.padding_id = padding_id.item() if isinstance(padding_id, np.generic) else padding_id
         self.optimizer = None if optimizer is None else own_optimizer(optimizer)
-        seed = getattr(self.initializer, "get_config", dict)().get("seed") if seed is None else seed
+        if seed is None and isinstance(self.initializer, keras.Initializer):
+            seed = self.initializer.get_config().get("seed")
         seed = random.getrandbits(63) if seed is None else int(seed)  # keras.utils.set_random_seed sets this.
         table_name = (
             kwargs.get("name") if table_name is None else table_name

@@ -169,7 +169,7 @@ class Table:
     def contains(self, keys: Any) -> np.ndarray:
         """Whether each key has a row."""
         columns, shape = self._find(keys, counters=True)
-        return columns.arrays()["counters"].any(axis=1).reshape(shape)
+        return np.reshape(columns.arrays()["counters"].any(axis=1), shape)
 
     def assign(self, keys: Any, rows: Any) -> None:
         """Set the rows of these keys, inserting those that are new. Optimizer slots are kept."""

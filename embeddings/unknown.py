@@ -24,6 +24,6 @@ def counting_unknown_keys() -> Iterator[list[Counted]]:
 
 
 def report(names: Sequence[str], counts: tf.Tensor) -> None:
-    graph, counted = getattr(_active, "scope", None) or (None, [])
-    if graph is tf.compat.v1.get_default_graph():
-        counted.append((list(names), counts))
+    scope = getattr(_active, "scope", None)
+    if scope and scope[0] is tf.compat.v1.get_default_graph():
+        scope[1].append((list(names), counts))

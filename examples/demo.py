@@ -22,9 +22,8 @@ model = mm.DLRMModel(schema, embedding_dim=16)
 model.compile("adam")
 model.fit(train, batch_size=1024, epochs=3)
 model.summary()
-print(
-    f"\nAUC on {test.num_rows:,} held-out rows: {model.evaluate(test, return_dict=True, verbose=0)['auc']:.3f}"
-)
+logs = model.evaluate(test, return_dict=True, verbose=0)
+print(f"\nAUC on {test.num_rows:,} held-out rows: {logs['auc']:.3f}")
 
 predictions = model.predict(test)
 with tempfile.TemporaryDirectory() as folder:

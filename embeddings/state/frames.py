@@ -91,7 +91,7 @@ def read_header(payloads: Iterator[np.ndarray], kind: str) -> dict[str, Any]:
         raise DamagedError("it is damaged: a header cannot be read") from None
     if newer:
         raise ValueError(
-            f"it has format version {fields['version']}, and this Martlet reads up to {FORMAT_VERSION}: upgrade Martlet"
+            f"it has format version {fields['version']}, newer than {FORMAT_VERSION}: upgrade Martlet"
         )
     if found != kind:
         raise DamagedError(f"it holds a {found}, not a {kind}")

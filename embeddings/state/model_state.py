@@ -63,8 +63,8 @@ def check_optimizer(saved: dict[str, Any] | None, model: keras.Model) -> bool:
     cause = "with other settings, or other layers frozen"
     cause = cause if saved["kind"] == live["kind"] else f"and the model is compiled with {live['kind']}"
     raise ValueError(
-        f"it holds the state of a {saved['kind']} optimizer {cause}. Compile as the saved model was or, to start "
-        "the optimizer afresh, load before compiling"
+        f"it holds the state of a {saved['kind']} optimizer {cause}. Compile as the saved model was or, "
+        "to start the optimizer afresh, load before compiling"
     )
 
 

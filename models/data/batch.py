@@ -25,7 +25,7 @@ def marks_missing(column: ColumnSchema) -> bool:
 
 
 def to_arrays(table: pa.Table, nullable: Collection[str], arrow_text: bool = False) -> Arrays:
-    """Flatten a table of encoded columns, copying as little as it can. With `arrow_text`, strings stay in Arrow."""
+    """Flatten a table of encoded columns, copying little. With `arrow_text`, strings stay in Arrow."""
 
     def plain(array: pa.Array) -> Any:
         is_text = pa.types.is_string(array.type) or pa.types.is_large_string(array.type)

@@ -50,7 +50,7 @@ def _user_objects(model: keras.Model) -> list[Any]:
 
 @contextlib.contextmanager
 def _named_apart(objects: list[Any]) -> Iterator[dict[str, Any]]:
-    """Keras saves a function by its name, and a lambda without its globals. So each gets a name for a while."""
+    """Keras saves a function by its name, and a lambda without its globals. So each is lent a name."""
     named: dict[str, Any] = {}
     originals = []
     for value in objects:

@@ -150,7 +150,7 @@ class SavableModel(internals.CheckpointAware, keras.Model):
                 return model
 
     def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> None:
-        """Replace weights, tables and optimizer state with those of any kind of save. See `de.load_weights`."""
+        """Replace weights, tables and optimizer state from any kind of save. See `de.load_weights`."""
         self.ensure_built()
         de.load_weights(self, filepath, skip_mismatch)
 

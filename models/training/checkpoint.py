@@ -88,7 +88,8 @@ class Checkpoint(ResumingCallback):
         self.best_value: float | None = None
         self._best: ModelState | None = None
         self._writing: Future | None = None
-        self._steps, self._written, self._config = 0, None, internals.config_json(self.model)
+        self._written: tuple[int, int] | None = None
+        self._steps, self._config = 0, internals.config_json(self.model)
         finished = self._finished_path.read_text() if self._finished_path.exists() else ""
         found, finished = workers.from_first((checkpoints_in(self.directory), finished))
         self._number = int(found[-1].stem.rpartition("-")[2]) if found else 0
@@ -206,8 +207,8 @@ class Checkpoint(ResumingCallback):
             others
         ):
             raise ValueError(
-                "it is from an unfinished fit with other data, batch size or callbacks. To give that run up, pass "
-                "resume=False; `model.load_weights(directory)` first keeps what it had learnt"
+                "it is from an unfinished fit with other data, batch size or callbacks. To give that run up, "
+                "pass resume=False; `model.load_weights(directory)` first keeps what it had learnt"
             )
         state.restore(self.model)
         attachments = iter(state.attachments)

@@ -177,7 +177,7 @@ def as_loader(data: Any, batch_size: int | None, shuffle: bool | None, purpose: 
 
 def with_columns(model: "Model", x: Any, y: Any, sample_weight: Any) -> tuple[Any, str | None]:
     """The data with labels and weights that were given beside it, and the name of the weights' column."""
-    added = {}
+    added: dict[str, Any] = {}
     if y is not None:
         names = [head.target or "target" for head in model.heads]
         if not hasattr(y, "columns") and not isinstance(y, Mapping) and len(names) > 1:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.callbacks import Callback
 
 from martlet.embeddings import internals, progress, workers
 from martlet.models.training.feeds import Feed
@@ -17,8 +18,6 @@ from martlet.models.training.runner import Block, Runner
 
 if TYPE_CHECKING:
     from martlet.models.training.model import Model
-
-Callback = keras.callbacks.Callback
 
 
 @dataclass
@@ -202,8 +201,8 @@ def _report_skipped(model: "Model", skipped: int, epoch: int) -> None:
     scaling = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
     if not scaling or float(model.optimizer.dynamic_scale) < 1:  # Overflows are how it finds its scale.
         warnings.warn(
-            f"Epoch {epoch + 1} skipped {skipped} batches whose loss or gradient was not finite. No weight was "
-            "changed by them. Look for extreme inputs, or lower the learning rate.",
+            f"Epoch {epoch + 1} skipped {skipped} batches whose loss or gradient was not finite. No weight "
+            "was changed by them. Look for extreme inputs, or lower the learning rate.",
             RuntimeWarning,
             stacklevel=4,
         )

@@ -76,7 +76,7 @@ class Model(Trainer):
         prediction_tasks: Any = None,
         aggregation: Any = None,
     ) -> Self:
-        """Put inputs before `block` and heads behind it. `aggregation` is the inputs', by default "concat"."""
+        """Put inputs before `block` and heads behind it. The inputs' `aggregation` is "concat" if None."""
         if input_block is not None and aggregation is not None:
             raise ValueError("`aggregation` is for the default inputs: set it on your `input_block`.")
         outputs = as_outputs(schema, prediction_tasks)
@@ -89,7 +89,7 @@ class Model(Trainer):
         return cls(inputs, block, outputs, schema=schema)
 
     def adopt_schema(self, schema: Any) -> None:
-        """Tell the blocks which columns there are. A model without any schema takes that of its first data."""
+        """Tell the blocks which columns there are. A model with no schema takes its first data's."""
         self._columns = _Columns(bind_schema(self._chain(), schema), columns_read(self._chain(), schema))
 
     @property
@@ -210,7 +210,7 @@ class Model(Trainer):
         return select_blocks(self, block_names)
 
     def freeze_blocks(self, blocks: Any) -> None:
-        """Stop blocks, given as objects or by name, from learning. A frozen table neither changes nor grows."""
+        """Stop blocks, as objects or by name, from learning. A frozen table neither changes nor grows."""
         for block in select_blocks(self, blocks):
             block.trainable = False
 
@@ -236,9 +236,8 @@ class Model(Trainer):
         self.ensure_built()
         dense = sum(v.shape.num_elements() for v in self.weights if type(v) is keras.Variable)
         rows, memory = (sum(map(size, self.tables.values())) for size in (len, lambda table: table.nbytes))
-        print_fn(
-            f"{self!r}\n{dense:,} dense weights; {rows:,} rows in {len(self.tables)} tables, {memory / 2**20:,.1f} MiB"
-        )
+        tables = f"{rows:,} rows in {len(self.tables)} tables, {memory / 2**20:,.1f} MiB"
+        print_fn(f"{self!r}\n{dense:,} dense weights; {tables}")
 
     def __repr__(self) -> str:
         return "\n".join(

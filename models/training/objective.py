@@ -15,7 +15,7 @@ _MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
 
 
 def for_each_head(heads: Sequence[ModelOutput], value: Any, argument: str, by_position: bool) -> list[Any]:
-    """Spread an argument over the heads: a dict by head or target name, a list in their order, or one value."""
+    """Spread an argument over the heads: a dict by head or target, a list in their order, or one value."""
     if isinstance(value, Mapping) and "class_name" not in value:
         known = {name for head in heads for name in (head.full_name, head.target)}
         if unknown := [name for name in value if name not in known]:

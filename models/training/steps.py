@@ -144,7 +144,7 @@ def _score(model: "Model", data: Any, options: StepOptions, training: bool) -> d
         targets[SAMPLE_WEIGHT] = tf.reshape(tf.cast(weights, tf.float32), [-1])
     if options.pre is not None:
         features, changed = options.pre(features, targets=targets, training=training)
-        targets = changed if isinstance(changed, Mapping) else targets | _as_targets(model, changed, {})
+        targets = dict(changed) if isinstance(changed, Mapping) else targets | _as_targets(model, changed, {})
     features, targets = model.transform_batch(features, dict(targets), training)
     if weights is not None and SAMPLE_WEIGHT not in targets:
         raise ValueError("sample_weight cannot be used with a transform that makes its own targets.")

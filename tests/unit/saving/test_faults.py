@@ -103,7 +103,7 @@ def test_a_damaged_file_is_named_and_leaves_the_model_alone(small_saves, name, d
 
 @pytest.mark.parametrize("name", ["model.keras", "model.weights.h5", "export", "run"])
 def test_a_file_from_a_newer_version_is_refused(small_saves, name, tmp_path, monkeypatch):
-    _, saved, live = small_saves
+    live = small_saves[2]
     with monkeypatch.context() as newer:
         newer.setattr(frames, "FORMAT_VERSION", frames.FORMAT_VERSION + 1)
         crashes.SAVES[name](make("martlet"), tmp_path / name)

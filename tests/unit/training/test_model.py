@@ -74,7 +74,7 @@ def test_from_config_builds_without_rows_or_targets(trained):
 
 
 def test_from_config_swallows_no_error():
-    with pytest.raises(Exception, match="reshape|size"):
+    with pytest.raises(Exception, match=r"reshape|size"):
         mm.Model.from_config(mm.Model(mm.InputBlock(schema()), keras.layers.Reshape((1234,))).get_config())
 
 
