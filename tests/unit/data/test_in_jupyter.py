@@ -17,7 +17,7 @@ import duckdb
 database = runpy.run_path(sys.argv[1])
 with database["connect"]() as private:
     for connection in (private, database["parser"]()):
-        print(connection.sql("SELECT current_setting('enable_progress_bar')").fetchone()[0])
+        print(connection.sql("SELECT current_setting('enable_progress_bar')").fetchall()[0][0])
 """
 
 
