@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -131,7 +132,22 @@ def _write(
         signatures = {"serving_default": root.serve}
         for name, (function, specs) in extra_signatures.items():
             signatures[name] = tf.function(function, input_signature=[specs], autograph=False)
-        tf.saved_model.save(root, str(draft), signatures=signatures)
+        with _unmentioned(draft):
+            tf.saved_model.save(root, str(draft), signatures=signatures)
+
+
+@contextlib.contextmanager
+def _unmentioned(draft: Path) -> Iterator[None]:
+    """In a notebook, TensorFlow would announce that it has written to the draft, which is about to move."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO or str(draft) not in record.getMessage()
+
+    tf.get_logger().addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(is_wanted)
 
 
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ def run(monkeypatch, tmp_path, caplog):
     monkeypatch.chdir(ROOT / "notebooks")
     monkeypatch.syspath_prepend(ROOT / "notebooks")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    caplog.set_level("INFO", "tensorflow")  # as TensorFlow does in a notebook
     plt.switch_backend("agg")
     figures = []
     monkeypatch.setattr(plt, "show", lambda: figures.append(plt.gcf()) or plt.close())
