@@ -72,7 +72,7 @@ class UnknownKeys:
 
     def take(self) -> dict[str, float]:
         """The shares since the last call, for the columns that have unknown keys."""
-        counts = sum(workers.gather(self._counts.numpy()))
+        counts = np.sum(workers.gather(self._counts.numpy()), axis=0)
         self._counts.assign(np.zeros_like(counts))
         pairs = zip(self._names, counts, strict=True)
         return {f"unknown_keys/{name}": float(unknown / total) for name, (unknown, total) in pairs if unknown}

@@ -3,6 +3,7 @@
 import itertools
 import resource
 import signal
+import time
 
 import numpy as np
 from support.doors import make, rows
@@ -48,13 +49,14 @@ def generation_in(model, path):
     return generation
 
 
-def save_until_killed(folder, first):
+def save_until_killed(path, first, pipe):
+    """Save once, send the time that it took, and go on saving."""
     model = new_model()
     for generation in itertools.count(first):
         stamp(model, generation)
-        for name, save in SAVES.items():
-            print(name, flush=True)
-            save(model, folder / name)
+        began = time.perf_counter()
+        SAVES[path.name](model, path)
+        pipe.send(time.perf_counter() - began)
 
 
 def save_to_a_full_disk(folder):

@@ -16,17 +16,12 @@ pickle.dump(result, open(sys.argv[1], "wb"))
 """
 
 
-def start(function, *arguments, job, **options):
-    job.write_bytes(pickle.dumps((function.__module__, function.__name__, arguments)))
+def in_new_process(function, *arguments):
     paths = [str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    return subprocess.Popen([sys.executable, "-c", _CALL, job], env=environment, text=True, **options)
-
-
-def in_new_process(function, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         job = Path(folder, "job")
-        process = start(function, *arguments, job=job, stderr=subprocess.PIPE)
-        _, errors = process.communicate()
-        assert process.returncode == 0, errors[-4000:]
+        job.write_bytes(pickle.dumps((function.__module__, function.__name__, arguments)))
+        done = subprocess.run([sys.executable, "-c", _CALL, job], env=environment, text=True, capture_output=True)
+        assert done.returncode == 0, done.stderr[-4000:]
         return pickle.loads(job.read_bytes())

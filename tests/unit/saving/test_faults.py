@@ -1,15 +1,15 @@
 """Kills, full disks and damaged files lose nothing. MARTLET_KILLS sets the number of kills."""
 
+import multiprocessing
 import os
 import shutil
-import subprocess
 import time
 
 import numpy as np
 import pytest
 from support import crashes
 from support.doors import make, rows, train
-from support.process import in_new_process, start
+from support.process import in_new_process
 from support.state import full_state
 
 import martlet.embeddings as de
@@ -19,34 +19,32 @@ from martlet.embeddings.state import frames
 
 @pytest.fixture(scope="module")
 def saves(tmp_path_factory):
-    folder, model, seconds = tmp_path_factory.mktemp("saves"), crashes.new_model(), {}
+    folder, model = tmp_path_factory.mktemp("saves"), crashes.new_model()
     crashes.stamp(model, 1)
     for name, save in crashes.SAVES.items():
-        began = time.perf_counter()
         save(model, folder / name)
-        seconds[name] = time.perf_counter() - began
-    return folder, model, seconds
+    return folder, model
 
 
-@pytest.mark.parametrize("seed", range(int(os.getenv("MARTLET_KILLS", 3))))
-def test_after_a_kill_the_old_or_the_new_model_loads_whole(saves, seed, tmp_path):
-    folder, model, seconds = saves
-    rng, names = np.random.default_rng(seed), list(crashes.SAVES)
-    victim = names[(2 * seed + seed // 3) % len(names)]
-    before = {name: crashes.generation_in(model, folder / name) for name in names}
-    first = 10 * (seed + 1)
-    with start(
-        crashes.save_until_killed, folder, first, job=tmp_path / "job", stdout=subprocess.PIPE
-    ) as process:
-        assert victim + "\n" in iter(process.stdout)
-        time.sleep(rng.uniform(0, seconds[victim]))
-        process.kill()
-    for name in names:
-        assert crashes.generation_in(model, folder / name) in (before[name], *range(first, first + 10))
+@pytest.mark.parametrize("seed", range(int(os.getenv("MARTLET_KILLS", len(crashes.SAVES)))))
+def test_after_a_kill_the_old_or_the_new_model_loads_whole(saves, seed):
+    folder, model = saves
+    path, first = folder / list(crashes.SAVES)[seed % len(crashes.SAVES)], 100 * (seed + 1)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["martlet.models"])  # So that each process need not import TensorFlow.
+    receiver, sender = context.Pipe(duplex=False)
+    (process := context.Process(target=crashes.save_until_killed, args=(path, first, sender))).start()
+    sender.close()
+    receiver.recv()  # The first save also warms up, so it takes longer than the others.
+    time.sleep(np.random.default_rng(seed).uniform(0, receiver.recv()))
+    process.kill()
+    process.join()
+    assert process.exitcode == -9
+    assert first < crashes.generation_in(model, path) < first + 100
 
 
 def test_a_full_disk_raises_and_leaves_the_old_model(saves):
-    folder, model, _ = saves
+    folder, model = saves
     before = {name: crashes.generation_in(model, folder / name) for name in crashes.SAVES}
     assert in_new_process(crashes.save_to_a_full_disk, folder) == list(crashes.SAVES)
     assert {name: crashes.generation_in(model, folder / name) for name in crashes.SAVES} == before
