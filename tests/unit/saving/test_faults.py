@@ -62,23 +62,23 @@ def small_saves(tmp_path_factory):
     return folder, model, live
 
 
-FILES = {
-    "model.keras": "",
-    "model.weights.h5": "",
-    "unzipped": "model.weights.h5",
-    "export": "assets.extra/martlet.state",
-    "export ": "variables/variables.data-00000-of-00001",
-    "run": "checkpoint-00000001.martlet",
-}
+ALL_DAMAGE = ("cut", "row", "dense weight", "optimizer slot")
+FILES = [
+    ("model.keras", "", ALL_DAMAGE),
+    ("model.weights.h5", "", ALL_DAMAGE),
+    ("unzipped", "model.weights.h5", ALL_DAMAGE),
+    ("export", "assets.extra/martlet.state", ("cut", "dense weight", "optimizer slot")),
+    ("export", "variables/variables.data-00000-of-00001", ("cut", "row")),
+    ("run", "checkpoint-00000001.martlet", ALL_DAMAGE),
+]
 
 
-@pytest.mark.parametrize("damage", ["cut", "row", "dense weight", "optimizer slot"])
-@pytest.mark.parametrize("name", FILES)
-def test_a_damaged_file_is_named_and_leaves_the_model_alone(small_saves, name, damage, tmp_path):
+@pytest.mark.parametrize(("name", "file", "damage"), [(n, f, d) for n, f, kinds in FILES for d in kinds])
+def test_a_damaged_file_is_named_and_leaves_the_model_alone(small_saves, name, file, damage, tmp_path):
     folder, saved, live = small_saves
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    path = tmp_path / name.strip()
-    content = bytearray((path / FILES[name]).read_bytes())
+    path = tmp_path / name
+    content = bytearray((path / file).read_bytes())
     needle = {
         "row": saved.tables["user"].to_df().to_numpy()[3],
         "dense weight": saved.last.dense.kernel.numpy(),
@@ -86,12 +86,9 @@ def test_a_damaged_file_is_named_and_leaves_the_model_alone(small_saves, name, d
     }.get(damage)
     if damage == "cut":
         del content[len(content) // 2 :]
-    elif name.startswith("export") and (damage == "row") != (name == "export "):
-        assert damage != "row" or needle.tobytes() not in content  # Rows are stored once.
-        return
     else:
         content[content.index(needle.tobytes())] ^= 1
-    (path / FILES[name]).write_bytes(content)
+    (path / file).write_bytes(content)
     before = full_state(live)
     for load in (live.load_weights, mm.Model.load)[: 1 if name.endswith(".h5") else 2]:
         with pytest.raises(ValueError, match=f"Cannot load {path}"):
