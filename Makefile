@@ -3,14 +3,14 @@ BIN := .venv/bin
 NATIVE := CMakeLists.txt $(shell find native -type f)
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test lint test-unit test-merlin check-native
+.PHONY: demo horovod test lint test-unit test-merlin check-native
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py $(DATA)
 
 test: lint test-unit
 
-test-unit: .venv/ready
+test-unit: horovod
 	$(BIN)/pytest -q -n 2 --dist loadfile --ignore tests/merlin
 
 # mypy needs the folders under the names by which they are imported.
@@ -24,6 +24,10 @@ lint: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e ".[test]"
 	touch $@
+
+# For several workers. The first build takes a few minutes, and is kept under ~/.cache/martlet.
+horovod: .venv/ready
+	tools/install_horovod.sh $(BIN)/python
 
 # merlin-core needs Python 3.11, and the oldest versions that Martlet supports.
 test-merlin: .venv-merlin/ready

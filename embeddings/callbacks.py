@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from martlet.embeddings import workers
@@ -80,7 +81,14 @@ class Synchronize(keras.callbacks.Callback):
         if workers.size() == 1 or hasattr(self.model, "log_variables"):
             return
         variables = [v for metric in self.model.metrics for v in metric.variables]
-        self._agreed = workers.combine(variables, since=self._agreed)
+        before = self._agreed or [0] * len(variables)
+        self._agreed = workers.combine(variables, since=before)
+        for tracker in (metric for metric in self.model.metrics if metric.name == "loss"):
+            # A batch's loss is the mean of the workers' losses, however its rows are shared out.
+            total, count = ([id(v) for v in variables].index(id(part)) for part in tracker.variables)
+            own = tf.math.divide_no_nan(tracker.total - before[total], tracker.count - before[count])
+            mean = np.mean(workers.gather(own.numpy()))
+            self._agreed[total] = before[total] + mean * (self._agreed[count] - before[count])
         for variable, value in zip(variables, self._agreed, strict=True):
             variable.assign(value)
 

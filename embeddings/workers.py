@@ -11,6 +11,7 @@ import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import keras
@@ -34,7 +35,16 @@ def _horovod() -> Any:
         import horovod.tensorflow as hvd
     except ImportError as error:
         raise ImportError("Several workers need Horovod with TensorFlow: run `make horovod`.") from error
-    hvd.init()
+
+    def start() -> None:
+        # Horovod's threads inherit this policy, under which they do not interrupt each other. Otherwise,
+        # on a busy core, Gloo's spins on a lock whose holder it has displaced: a sixth of each step.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        hvd.init()
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(start).result()
     return hvd
 
 

@@ -140,4 +140,8 @@ def _save_joined(tables: Sequence[Table], target: str | os.PathLike, save: Calla
                 save()
 
         workers.together(write)
-        workers.together(join if first else lambda: None)
+        try:
+            workers.together(join if first else lambda: None)
+        finally:
+            for table in tables:  # A new version on every worker, so that all or none use what they cached.
+                table.replace(table)

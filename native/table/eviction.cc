@@ -7,7 +7,7 @@
 namespace martlet {
 namespace {
 
-constexpr size_t kAhead = 16;
+constexpr size_t kAhead = 24;
 
 }  // namespace
 

@@ -15,7 +15,8 @@ class Index {
 
   size_t size() const { return size_; }
   size_t bytes() const { return memory_.bytes(); }
-  void prefetch(uint64_t hash) const { __builtin_prefetch(slots() + (hash & mask_)); }
+  // Left to itself, GCC drops calls to a function that only prefetches.
+  [[gnu::always_inline]] void prefetch(uint64_t hash) const { __builtin_prefetch(slots() + (hash & mask_)); }
 
   // The first record with this hash that `matches`, or 0.
   template <class Matches>

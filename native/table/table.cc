@@ -160,7 +160,11 @@ void Table::erase(uint32_t number) {
 
 void Table::enqueue(const Claim& claim) {
   if (!has_limits()) return;
-  for (uint32_t i : claim.fresh) by_recency_.add(*this, claim.numbers[i]), by_count_.add(*this, claim.numbers[i]);
+  for (size_t k = 0; k < claim.fresh.size(); ++k) {
+    if (k + 32 < claim.fresh.size()) prefetch(claim.numbers[claim.fresh[k + 32]]);
+    by_recency_.add(*this, claim.numbers[claim.fresh[k]]);
+    by_count_.add(*this, claim.numbers[claim.fresh[k]]);
+  }
 }
 
 void Table::evict(size_t step_keys) {

@@ -60,8 +60,12 @@ class Table {
   // Writes the record numbers of keys [first, first + count), or kAbsent, and prefetches them.
   inline void find(const Keys& keys, size_t first, size_t count, uint32_t* numbers) const;
   inline void initial_row(const Keys& keys, size_t i, float* row) const;
-  void prefetch(uint32_t number, uint64_t bits) const {
+  [[gnu::always_inline]] void prefetch(uint32_t number) const {
     __builtin_prefetch(record(number), 1);
+    __builtin_prefetch(&record(number)->counters.changed, 1);
+  }
+  [[gnu::always_inline]] void prefetch(uint32_t number, uint64_t bits) const {
+    prefetch(number);
     index_[shard_of(mix(bits))].prefetch(mix(bits));
   }
 

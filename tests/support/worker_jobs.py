@@ -137,6 +137,18 @@ def different_callbacks_and_data():
     return {"history": history.history, "state": model_state(model), "predictions": predictions}
 
 
+def retriever(folder):
+    """In-batch negatives are each worker's own, so this is compared with its own export."""
+    schema = mm.Schema.infer(rows(0)[["user", "item"]], user_id="user", item_id="item")
+    model = mm.TwoTowerModel(schema, query_tower=mm.MLPBlock([4]))
+    model.compile("adam")
+    fit(model, rows(0))
+    top = model.to_top_k_encoder(rows(0)[["item"]].drop_duplicates(), k=3)
+    top.save(folder / "top.keras")
+    evaluation = top.evaluate(rows(0), return_dict=True, verbose=0)
+    return {"ids": top.predict(rows(1))[1].tolist(), "evaluation": evaluation}
+
+
 def refusals(model, folder):
     import horovod.tensorflow.keras as hvd
 
@@ -170,6 +182,7 @@ def on_two(folder):
     results["plain"] = fit_plain(plain)
     de.export(plain, folder / "plain")
     results["own data"] = different_callbacks_and_data()
+    results["retriever"] = retriever(folder)
     results["refusals"] = refusals(model, folder)
     report(folder, "two", results)
     long_run(folder / "run", Killer(folder / "run" / "checkpoint-00000002.martlet"))

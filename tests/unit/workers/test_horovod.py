@@ -130,6 +130,13 @@ def test_deltas_pickles_and_further_training_agree_on_any_number(two, three, fol
     assert_close(three[0]["trained on"], expected)
 
 
+def test_retrieval_searches_the_candidates_of_all_workers(two, folder):
+    top = mm.Model.load(folder / "top.keras")
+    assert two[0]["retriever"] == two[1]["retriever"]
+    assert two[0]["retriever"]["ids"] == top.predict(jobs.rows(1))[1].tolist()
+    assert_same_logs(two[0]["retriever"]["evaluation"], top.evaluate(jobs.rows(0), return_dict=True, verbose=0))
+
+
 def test_the_export_serves_with_only_tensorflow(two, folder):
     frame = jobs.rows(1)
     inputs = {
