@@ -48,8 +48,9 @@ def DistributedOptimizer(optimizer: str | keras.Optimizer) -> keras.Optimizer:
 def shard_batches(batches: tf.data.Dataset) -> tf.data.Dataset:
     """Give this worker its rows of each batch of `(x, y)` or `(x, y, sample_weight)`.
 
-    Every worker must read the same batches in the same order. A share may be short or empty, so its
-    rows are weighted to count as they would in the whole batch.
+    Every worker must read the same batches in the same order. Shares may differ in size, so rows are
+    weighted to count as they would in the whole batch. In place of an empty share, on which some of
+    TensorFlow's kernels abort, a worker gets another's row with weight 0.
     """
     count, rank = workers.size(), workers.rank()
 
@@ -57,7 +58,9 @@ def shard_batches(batches: tf.data.Dataset) -> tf.data.Dataset:
         rows = tf.shape(tf.nest.flatten(y)[0])[0]
         start, end = rows * rank // count, rows * (rank + 1) // count
         weights = tf.ones([rows]) if weights is None else weights
-        x, y, weights = tf.nest.map_structure(lambda column: column[start:end], (x, y, weights))
+        x, y, weights = tf.nest.map_structure(
+            lambda column: column[start : tf.maximum(end, start + 1)], (x, y, weights)
+        )
         factor = tf.cast((end - start) * count / rows, tf.float32)
         return x, y, tf.nest.map_structure(lambda column: tf.cast(column, tf.float32) * factor, weights)
 

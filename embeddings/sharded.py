@@ -46,7 +46,10 @@ def stage(matrices: Sequence[ops.Matrix], gradients: Sequence[tf.Tensor]) -> lis
         return ops.stage(matrices, gradients)
     with tf.device("CPU"):
         sent = native.ops.martlet_send(
-            **ops.arguments(matrices, tables), gradients=gradients, scale=1 / count, workers=count
+            **ops.arguments(matrices, tables),
+            gradients=gradients,
+            scale=workers.activity() / count,
+            workers=count,
         )
         tickets, defaults = native.ops.martlet_receive(
             workers.all_to_all(*sent, "gradients"), tables=[table.handle for table in tables], workers=count

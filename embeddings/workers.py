@@ -45,6 +45,7 @@ def _horovod() -> Any:
 
     with ThreadPoolExecutor(1) as thread:
         thread.submit(start).result()
+    activity()  # A variable cannot be made while a step is traced.
     return hvd
 
 
@@ -68,6 +69,26 @@ def alone() -> Iterator[None]:
         _thread.alone = before
 
 
+@functools.cache
+def activity() -> tf.Variable:
+    """1, or 0 while this worker is `idle`."""
+    with tf.init_scope():
+        return tf.Variable(1.0, trainable=False)
+
+
+@contextlib.contextmanager
+def idle() -> Iterator[None]:
+    """For a step in which this worker has no rows. It runs on a stand-in batch, which counts for nothing.
+
+    A batch that is really empty would abort the process in some of TensorFlow's kernels.
+    """
+    activity().assign(0)
+    try:
+        yield
+    finally:
+        activity().assign(1)
+
+
 def all_to_all(messages: tf.Tensor, sizes: tf.Tensor, name: str) -> tf.Tensor:
     """Give each worker its run of a vector, and return the runs for this one, in the workers' order."""
     messages.set_shape([None])
@@ -81,9 +102,9 @@ def add_up(tensors: Sequence[Any], name: str, dtype: tf.DType = tf.float32) -> l
     if size() == 1 or not tensors:
         return tensors
     hvd = _horovod()
-    with tf.name_scope(""), tf.device("CPU"):
+    with tf.device("CPU"):  # Scopes are left out of names: one worker may be in a loop, and another not.
         joined = tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], 0)
-        total = hvd.allreduce(tf.stop_gradient(joined), op=hvd.Sum, name=f"martlet_sum_of_{name}")
+        total = hvd.allreduce(tf.stop_gradient(joined), op=hvd.Sum, name=f"martlet_sum_of_{name}", ignore_name_scope=True)
     pieces = tf.split(total, tf.stack([tf.size(tensor) for tensor in tensors]), num=len(tensors))
     return [
         tf.cast(tf.reshape(piece, tf.shape(tensor)), tensor.dtype)

@@ -62,7 +62,7 @@ def average(
 ) -> tuple[tf.Tensor, list[tuple[Any, keras.Variable]]]:
     """The loss and dense gradients of all workers' rows. Moving statistics are averaged in place."""
     values = [loss, *(g for g, _ in pairs), *(v.value * tf.cast(share, v.dtype) for v in statistics)]
-    # A mean over no rows may be NaN.
+    # An idle worker's values count for nothing, even if they are not finite.
     values = [
         tf.where(share > 0, value, tf.zeros((), value.dtype)) for value in map(tf.convert_to_tensor, values)
     ]

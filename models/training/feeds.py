@@ -1,5 +1,8 @@
 """Whatever `fit`, `evaluate` and `predict` are given, as blocks of batches."""
 
+import copy
+import dataclasses
+import functools
 import itertools
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
@@ -11,7 +14,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from martlet.embeddings import workers
-from martlet.models.core.features import OFFSETS
+from martlet.models.core.features import OFFSETS, VALUES
 from martlet.models.data import Dataset, Loader, as_dataset
 from martlet.models.data.batch import keys_of
 from martlet.models.data.prefetch import prefetch
@@ -43,6 +46,17 @@ class Feed:
         """What must be the same for a run to resume on this data."""
         return [self.size]
 
+    @functools.cached_property
+    def stand_in(self) -> Block:
+        """What this worker runs in a step for which it has no rows."""
+        with closing(self._from_start()) as blocks:
+            for block in blocks:
+                return dataclasses.replace(next(block.unrolled()), idle=True)
+        raise ValueError("x has no batches.")
+
+    def _from_start(self) -> Generator[Block, None, None]:
+        return self.blocks()
+
 
 class LoaderFeed(Feed):
     """A `Loader`'s rows, encoded by the model's schema."""
@@ -69,6 +83,9 @@ class LoaderFeed(Feed):
         if loader.transforms:
             with closing(loader.batches(epoch=number, seed=seed, skip=skip)) as batches:
                 for features, targets in batches:
+                    if loader.global_size > 1 and any(_has_no_rows(*column) for column in features.items()):
+                        yield self.stand_in
+                        continue
                     yield Block(
                         (features, targets, features[self._weights]) if self._weights else (features, targets)
                     )
@@ -89,7 +106,12 @@ class LoaderFeed(Feed):
         first, batch_size = self._columns.first, self.loader.batch_size
         rows = len(arrays[first.name + OFFSETS]) - 1 if first.is_list else len(arrays[first.name])
         columns = {key: self._tensor(key, array) for key, array in arrays.items()}
-        return Block(columns, max(1, -(-rows // batch_size)), batch_size, self._split)
+        return Block(columns, -(-rows // batch_size), batch_size, self._split) if rows else self.stand_in
+
+    def _from_start(self) -> Generator[Block, None, None]:
+        whole = copy.copy(self)
+        whole.loader = self.loader.replace(global_size=1, global_rank=0, shuffle=False, drop_last=False)
+        return whole.blocks()
 
     def identity(self) -> list[Any]:
         loader = self.loader
@@ -109,7 +131,7 @@ class LoaderFeed(Feed):
 
 
 class LockstepFeed(Feed):
-    """A worker's own data. When it runs out before the others', the worker goes on with empty batches."""
+    """A worker's own data. When it runs out before the others', the worker goes on idle."""
 
     def __init__(self, own: Feed):
         self._own, sizes = own, workers.gather(own.size)
@@ -117,21 +139,16 @@ class LockstepFeed(Feed):
 
     def blocks(self, seed: int = 0, number: int = 0, skip: int = 0) -> Generator[Block, None, None]:
         with closing(self._own.blocks(seed, number, skip)) as blocks:
-            batches, last = itertools.chain.from_iterable(map(Block.unrolled, blocks)), None
+            batches = itertools.chain.from_iterable(map(Block.unrolled, blocks))
             while any(workers.gather((batch := next(batches, None)) is not None)):
-                last = batch or last or next(next(self._own.blocks(seed, number)).unrolled())
-                yield batch or Block(_no_rows(last.data))
+                yield batch or self._own.stand_in
 
     def identity(self) -> list[Any]:
         return workers.gather(self._own.identity())
 
 
-def _no_rows(data: Any, name: str = "") -> Any:
-    if isinstance(data, Mapping):
-        return {key: _no_rows(column, key) for key, column in data.items()}
-    if isinstance(data, tuple):
-        return tuple(map(_no_rows, data))
-    return None if data is None else data[: 1 if name.endswith(OFFSETS) else 0]
+def _has_no_rows(key: str, column: Any) -> bool:
+    return not key.endswith(VALUES) and column.shape[0] == int(key.endswith(OFFSETS))
 
 
 def make_feed(

@@ -132,21 +132,28 @@ class Objective:
         ]
         penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in penalties]
         weights, share = tf.stack([*counts, tf.add_n(counts)]), None
+        if workers.size() > 1:
+            weights *= workers.activity()
         if shares is None:
             total = tf.add_n(terms + penalties)
         else:
             *by_head, share = tf.unstack(shares(weights))
             summed = [task.loss.reduction not in _MEANS for task in self.tasks]
-            factors = [workers.size() if s else f for s, f in zip(summed, by_head, strict=True)]
+            factors = [
+                workers.size() * workers.activity() if s else f for s, f in zip(summed, by_head, strict=True)
+            ]
             total = tf.add_n([*map(tf.multiply, terms, factors), *(share * x for x in penalties)])
         self._latest.assign(total)
         means = tf.stack([*losses, tf.add_n(penalties) if penalties else 0.0])
         return total, tf.stack([tf.math.multiply_no_nan(means, weights), weights]), share
 
     def record(self, scored: Mapping[str, Scored], parts: tf.Tensor, metrics_every: int = 1) -> None:
-        def update_metrics() -> None:
+        def update_all() -> None:
             for task in self.tasks:
                 task.update_metrics(scored[task.name])
+
+        def update_metrics() -> None:
+            tf.cond(workers.activity() > 0, update_all, lambda: None) if workers.size() > 1 else update_all()
 
         self._sums.assign_add(tf.cast(parts, tf.float64))
         if metrics_every == 1:

@@ -1,13 +1,14 @@
 """Running a step on many batches in one call, so that Python's cost is paid once for all of them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from martlet.embeddings import workers
 from martlet.models.core.features import OFFSETS, VALUES
 
 
@@ -19,10 +20,11 @@ class Block:
     batches: int = 1
     batch_size: int | None = None
     split: Callable[[dict[str, Any]], Any] | None = None  # from a slice of the columns to the step's argument
+    idle: bool = False  # it only stands in, while other workers still have rows
 
     def unrolled(self) -> Iterator["Block"]:
         """Each batch, as a block of its own."""
-        if self.batch_size is None or self.split is None:
+        if self.batch_size is None or self.split is None or self.idle:
             yield self
             return
         columns = self.data
@@ -44,6 +46,10 @@ class Runner:
 
     def run(self, block: Block, first: int, stop: int) -> Any:
         """Run the block's batches from `first` up to `stop`."""
+        if block.idle:
+            with workers.idle():
+                output = self.run(replace(block, idle=False), first, stop)
+            return tf.nest.map_structure(lambda rows: rows[:0], output) if self._collect else output
         if block.batch_size is None:
             data = tf.nest.map_structure(to_tensor, block.data)
             output = self._step(data) if self._eager else self._single(data)(data)

@@ -110,7 +110,7 @@ def test_step(model: "Model", data: Any, options: StepOptions, unknown: UnknownK
         scored = _score(model, data, options, training=False)
     model.objective.record(scored, model.objective.loss(scored, model.losses)[1])
     for names, counts in counted:
-        unknown.add(names, counts)
+        unknown.add(names, counts * tf.cast(workers.activity(), tf.int64) if workers.size() > 1 else counts)
 
 
 def predict_step(model: "Model", data: Any, options: StepOptions) -> Any:

@@ -74,7 +74,12 @@ struct ReadOp : OnFeatures {
 
 struct SendOp : OnFeatures {
   using OnFeatures::OnFeatures;
-  void run(Call& call) const { post(call, send(GradientInputs(layout, call).batch, workers)); }
+  void run(Call& call) const {
+    GradientInputs inputs(layout, call);
+    for (TableGradients& job : inputs.batch)  // An idle worker's batch is only a stand-in.
+      if (!job.sources.empty() && job.sources[0].scale == 0) job.sources.clear();
+    post(call, send(inputs.batch, workers));
+  }
 };
 
 struct ReceiveOp : OnTables {

@@ -41,7 +41,7 @@ def ranker(optimizer, *blocks, **limits):
     keras.utils.set_random_seed(workers.rank())  # The first worker's weights must win.
     schema = mm.Schema.infer(rows(0), user_id="user", item_id="item", targets=["click"], ignore=["weight"])
     inputs = mm.InputBlock(schema, categorical=mm.Embeddings(schema, dim=5, **limits))
-    model = mm.Model(inputs, keras.layers.Dense(6, "tanh"), *blocks, mm.BinaryOutput("click"))
+    model = mm.Model(inputs, mm.MLPBlock([6]), *blocks, mm.BinaryOutput("click"))
     model.compile(optimizer, metrics=[keras.metrics.AUC(name="auc")])
     return model
 
@@ -84,11 +84,11 @@ def plain_model():
     keras.utils.set_random_seed(workers.rank())
     ids = keras.Input((2,), dtype="int64")
     table = de.HvdAllToAllEmbedding(4, combiner="mean", optimizer=keras.optimizers.Adagrad(0.5), name="ids")
-    return keras.Model(ids, keras.layers.Dense(1, "sigmoid")(table(ids)))
+    return keras.Model(ids, keras.layers.Dense(1, "sigmoid")(keras.layers.Dense(5, "relu")(table(ids))))
 
 
-def plain_batches():
-    ids = np.random.default_rng(0).integers(0, 90, (2 * GLOBAL_BATCH + 1, 2))
+def plain_batches(count=2 * GLOBAL_BATCH + 3):
+    ids = np.random.default_rng(0).integers(0, 90, (count, 2))
     batches = tf.data.Dataset.from_tensor_slices((ids, (ids[:, :1] % 2).astype("float32")))
     return de.shard_batches(batches.batch(GLOBAL_BATCH))
 
@@ -181,6 +181,7 @@ def on_two(folder):
     plain = compiled(plain_model())
     results["plain"] = fit_plain(plain)
     de.export(plain, folder / "plain")
+    results["one row"] = plain.fit(plain_batches(1), shuffle=False, verbose=0) and model_state(plain)
     results["own data"] = different_callbacks_and_data()
     results["retriever"] = retriever(folder)
     results["refusals"] = refusals(model, folder)

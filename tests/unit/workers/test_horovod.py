@@ -25,6 +25,8 @@ def launch(job, count, folder):
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([str(TESTS), os.getenv("PYTHONPATH", "")]),
         "HOROVOD_GLOO_TIMEOUT_SECONDS": "300",  # for a busy machine
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": "30",
+        "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": os.getenv("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", "180"),
         "TF_NUM_INTRAOP_THREADS": "1",
     }
     launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", str(count)]
@@ -114,6 +116,8 @@ def test_a_plain_keras_model_matches_too(two, three, folder):
     assert_same_logs(two[0]["plain"]["history"], expected["history"])
     de.load_weights(model, folder / "plain")
     assert model_state(model) == three[2]["plain"] == two[0]["plain"]["state"]
+    model.fit(jobs.plain_batches(1), shuffle=False, verbose=0)
+    assert_close(two[0]["one row"] | {"tables": []}, model_state(model) | {"tables": []})
 
 
 @pytest.mark.parametrize("name", jobs.SAVES)
@@ -134,7 +138,9 @@ def test_retrieval_searches_the_candidates_of_all_workers(two, folder):
     top = mm.Model.load(folder / "top.keras")
     assert two[0]["retriever"] == two[1]["retriever"]
     assert two[0]["retriever"]["ids"] == top.predict(jobs.rows(1))[1].tolist()
-    assert_same_logs(two[0]["retriever"]["evaluation"], top.evaluate(jobs.rows(0), return_dict=True, verbose=0))
+    assert_same_logs(
+        two[0]["retriever"]["evaluation"], top.evaluate(jobs.rows(0), return_dict=True, verbose=0)
+    )
 
 
 def test_the_export_serves_with_only_tensorflow(two, folder):
