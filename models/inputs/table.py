@@ -116,7 +116,7 @@ class EmbeddingTable(de.DynamicEmbedding):
 
     def to_df(self) -> pd.DataFrame:
         """Return the rows, indexed by key."""
-        return de.gather_table(self.table).to_df()
+        return self.table.to_df()
 
     def to_dataset(self) -> Dataset:
         """Return the rows as a `Dataset`, with the keys in its first column."""

@@ -35,7 +35,7 @@ class Snapshot:
 
     def __init__(self, table: de.Table) -> None:
         self.version = table.version
-        records = de.gather_table(table).records("rows")
+        records = table.records("rows")
         self.keys = records["keys"].astype(
             object if table.key_dtype == "string" else table.key_dtype or "int64"
         )

@@ -276,7 +276,7 @@ class TopKEncoder(Model):
         if k is not None and metrics is not None:
             raise ValueError("`k` is for the default metrics. Given `metrics` bring their own.")
         chosen = self._own.metrics if metrics is None and k is None else metrics
-        has_counts = len(self.index.counts.rows.snapshot().keys) > 0
+        has_counts = len(self.index.counts.rows.table) > 0
         chosen = evaluation.as_metrics(
             chosen or evaluation.default_metrics(self.k if k is None else k, has_counts)
         )

@@ -138,15 +138,16 @@ def different_callbacks_and_data():
 
 
 def retriever(folder):
-    """In-batch negatives are each worker's own, so this is compared with its own export."""
+    """In-batch negatives are each worker's own, so this is compared with its own save."""
     schema = mm.Schema.infer(rows(0)[["user", "item"]], user_id="user", item_id="item")
     model = mm.TwoTowerModel(schema, query_tower=mm.MLPBlock([4]))
     model.compile("adam")
     fit(model, rows(0))
-    top = model.to_top_k_encoder(rows(0)[["item"]].drop_duplicates(), k=3)
-    top.save(folder / "top.keras")
-    evaluation = top.evaluate(rows(0), return_dict=True, verbose=0)
-    return {"ids": top.predict(rows(1))[1].tolist(), "evaluation": evaluation}
+    model.save(folder / "towers.martlet")
+    state = model_state(model)
+    with workers.alone():
+        top = mm.Model.load(folder / "towers.martlet").to_top_k_encoder(rows(0)[["item"]].drop_duplicates())
+        return {"ids": top.predict(rows(1))[1].tolist(), "state": state}
 
 
 def refusals(model, folder):

@@ -134,13 +134,10 @@ def test_deltas_pickles_and_further_training_agree_on_any_number(two, three, fol
     assert_close(three[0]["trained on"], expected)
 
 
-def test_retrieval_searches_the_candidates_of_all_workers(two, folder):
-    top = mm.Model.load(folder / "top.keras")
-    assert two[0]["retriever"] == two[1]["retriever"]
-    assert two[0]["retriever"]["ids"] == top.predict(jobs.rows(1))[1].tolist()
-    assert_same_logs(
-        two[0]["retriever"]["evaluation"], top.evaluate(jobs.rows(0), return_dict=True, verbose=0)
-    )
+def test_towers_train_on_workers_and_one_alone_searches_all_candidates(two, folder):
+    model = mm.Model.load(folder / "towers.martlet")
+    ids = model.to_top_k_encoder(jobs.rows(0)[["item"]].drop_duplicates()).predict(jobs.rows(1))[1]
+    assert two[0]["retriever"] == two[1]["retriever"] == {"ids": ids.tolist(), "state": model_state(model)}
 
 
 def test_the_export_serves_with_only_tensorflow(two, folder):
