@@ -46,10 +46,13 @@ class Exclusions:
         self.user: ColumnSchema | None = None
         exclude = exclude.to_list() if isinstance(exclude, tf.RaggedTensor) else exclude
         if isinstance(exclude, list | tuple | np.ndarray | pd.Series) and not _are_paths(exclude):
-            if len(exclude) != count or not all(hasattr(ids, "__len__") for ids in exclude):
+            if len(exclude) != count or not all(map(pd.api.types.is_list_like, exclude)):
                 raise ValueError(f"`exclude` needs a list of ids for each of the {count} rows.")
-            lists = as_dataset({item.name: [list(ids) for ids in exclude]}).to_arrow()[item.name]
-            self._lists = Lists.of_pairs(*listed_positions(candidates, item, lists), count)
+            ids = as_dataset({item.name: pd.Series([key for ids in exclude for key in ids], dtype=object)})
+            positions = listed_positions(candidates, item, ids.to_arrow()[item.name])[1]
+            self._lists = Lists.of_pairs(
+                np.repeat(np.arange(count), list(map(len, exclude))), positions, count
+            )
         else:
             if user is None:
                 raise ValueError(
