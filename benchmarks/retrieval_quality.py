@@ -15,26 +15,27 @@ import pandas as pd
 import martlet.models as mm
 
 
-def fit(model, rows, check, metric, rate, batch_size, patience):
+def fit(model, rows, check, metric, rate, batch_size, patience, epochs=100):
     """Train until the validation metric stops rising, end on its best epoch, and return that epoch."""
     name = f"val_catalogue_{metric}"
     stop = keras.callbacks.EarlyStopping(name, mode="max", patience=patience, restore_best_weights=True)
     model.compile(keras.optimizers.Adam(rate), metrics=[])
-    logs = model.fit(rows, batch_size=batch_size, epochs=100, callbacks=[check, stop], verbose=0).history
+    logs = model.fit(rows, batch_size=batch_size, epochs=epochs, callbacks=[check, stop], verbose=0).history
     return {"epochs": int(np.argmax(logs[name])) + 1, f"validation {metric}": max(logs[name])}
 
 
-def factors(rows):
-    return mm.MatrixFactorizationModel(mm.Schema.infer(rows, user_id="user", item_id="item"), dim=64)
+def factors(rows, dim=64):
+    return mm.MatrixFactorizationModel(mm.Schema.infer(rows, user_id="user", item_id="item"), dim)
 
 
 def catalogue(ratings, seed):
     """Each user's rows 80/10/10 at random; seen items removed; the mean over users."""
     seen, test = mm.Dataset(ratings[["user", "item"]]).split(0.1, by="user", seed=seed)
     train, valid = seen.split(1 / 9, by="user", seed=seed)
-    model = factors(train)
+    model, epochs = factors(train, dim=128), 20
+    rate = keras.optimizers.schedules.CosineDecay(0.003, epochs * (len(train) // 1024 + 1))
     check = mm.TopKValidation(valid, exclude=train, average="users")
-    chosen = fit(model, train, check, "ndcg_at_10", 0.003, 1024, patience=4)
+    chosen = fit(model, train, check, "ndcg_at_10", rate, 1024, patience=epochs, epochs=epochs)
     results = model.to_top_k_encoder().evaluate(test, exclude=seen, average="users", return_dict=True)
     return chosen | {name: results[name] for name in ("recall_at_10", "ndcg_at_10")}
 
@@ -68,7 +69,7 @@ def sequences(ratings, seed):
 
 
 def baselines(histories, whole):
-    """Popularity, and a first-order Markov chain that falls back on it. Both also learn the validation item."""
+    """Popularity, and a first-order Markov chain that falls back on it. Both learn the validation item."""
     size = max(map(max, whole)) + 1
     popularity = np.bincount(np.concatenate(histories.tolist()), minlength=size) / 1e6
     following = np.zeros((size, size))
@@ -91,12 +92,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("ratings", help="the file ml-100k.inter")
     parser.add_argument("protocols", nargs="+", choices=protocols)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments = parser.parse_args()
     frame = pd.read_csv(arguments.ratings, sep="\t", header=0, names=["user", "item", "rating", "time"])
     for name in arguments.protocols:
         runs = []
-        for seed in range(arguments.seeds):
+        for seed in arguments.seeds:
             keras.utils.set_random_seed(seed)
             runs.append(protocols[name](frame, seed))
             print(name, seed, {key: round(float(value), 4) for key, value in runs[-1].items()}, flush=True)

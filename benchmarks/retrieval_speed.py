@@ -91,23 +91,25 @@ def exact(_):
     stock = tf.function(lambda rows: tf.math.top_k(tf.matmul(rows, matrix, transpose_b=True), 10).indices)
     assert (top.predict(queries[:256]).identifiers == stock(users[:256])).numpy().mean() > 0.999
     ours = len(users) / seconds(lambda: top.predict(queries, batch_size=1024))
-    theirs = max(
-        1024 / seconds(lambda n=n: [stock(part) for part in np.split(users[:1024], n)], 2) for n in (1, 8)
-    )
-    print(f"predict: {ours:,.0f} queries/s; tf.matmul with top_k: {theirs:,.0f}; {ours / theirs:.1f}x")
+    print(f"predict at batch 1024: {ours:,.0f} queries/s")
+    for size in (1024, 128):
+        parts = np.split(users[:1024], 1024 // size)
+        theirs = 1024 / seconds(lambda parts=parts: [stock(part) for part in parts], 2)
+        print(f"tf.matmul with top_k at batch {size}: {theirs:,.0f} queries/s; {ours / theirs:.1f}x")
 
 
 def train_million(arguments):
-    """Factorize 4 million rows, in which each of 100,000 users picks among the items near a place in a ring."""
+    """Factorize 3 million rows of 20,000 users in 500 groups. Nine rows in ten stay within a group."""
     import martlet.models as mm
 
     rng, count = np.random.default_rng(0), 10**6
-    item = np.tile(np.arange(count), 4)
-    user = (item // 10 + np.round(rng.laplace(0, 5, len(item))).astype(int)) % (count // 10)
+    item = np.tile(np.arange(count), 3)
+    group = np.where(rng.random(len(item)) < 0.9, item % 500, rng.integers(500, size=len(item)))
+    user = group + 500 * rng.integers(40, size=len(item))
     frame = pd.DataFrame({"user": user, "item": item})
     model = mm.MatrixFactorizationModel(mm.Schema.infer(frame, user_id="user", item_id="item"), DIM)
     model.compile(tf.keras.optimizers.Adam(0.05), metrics=[])
-    print("loss:", model.fit(frame, batch_size=256, epochs=arguments.epochs, verbose=0).history["loss"])
+    print("loss:", model.fit(frame, batch_size=512, epochs=arguments.epochs, verbose=0).history["loss"])
     model.to_top_k_encoder().save(arguments.file)
 
 
@@ -118,9 +120,7 @@ def approximate(arguments):
     candidates = top.tables["candidates/item"].to_df().rename_axis("item")
     start = time.perf_counter()
     rough = mm.TopKEncoder(top.query_encoder, "approximate", candidates, target="item")
-    print(
-        f"{len(candidates):,} items indexed in {time.perf_counter() - start:.0f} s; effort {rough.index.effort}"
-    )
+    print(f"{len(candidates):,} items in {time.perf_counter() - start:.0f} s; effort {rough.index.effort}")
     queries = pd.DataFrame({"user": np.random.default_rng(1).choice(top.tables["user"].keys(), 8192, False)})
     few = queries[:2048]
     pairs = zip(top.predict(few).identifiers, rough.predict(few).identifiers, strict=True)

@@ -100,7 +100,7 @@ class ContrastiveOutput(ModelOutput):
             table = item_table(column or columns.first, dim)  # type: ignore[arg-type]
         super().__init__(column or target_name, pre, post, name, logits_temperature, **kwargs)
         default = "in-batch" if table is None else ["popularity", "uniform"]
-        self.tables = () if table is None else (table,)
+        self.tables: tuple[Any, ...] = () if table is None else (table,)
         self.items = None if table is None else SortedRows(table)
         self.samplers = as_samplers(default if negative_samplers is None else negative_samplers)
         self.negatives: Any = None if column is None else Negatives(self.samplers, column)
@@ -122,7 +122,7 @@ class ContrastiveOutput(ModelOutput):
 
     def check_model_inputs(self, inputs: Schema) -> None:
         """Refuse a tied head whose model reads the id that it is to predict."""
-        if self.items is not None and self.target in inputs and not inputs[self.target].is_list:
+        if self.items is not None and self.target in inputs and not inputs[str(self.target)].is_list:
             raise ValueError(
                 f"Column {self.target!r} is both the target of {self.full_name!r} and an input of the model. "
                 "Leave it out of the input block's schema."

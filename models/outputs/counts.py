@@ -28,7 +28,12 @@ class StateTable(de.DynamicEmbedding):
     def named(cls, table_name: str, dim: int, dtype_of_keys: str | None) -> "StateTable":
         """Return an empty one."""
         name = layer_name(table_name.replace("/", "."))
-        options = {"key_dtype": dtype_of_keys, "table_name": table_name, "name": name, "dtype": "float32"}
+        options: dict[str, Any] = {
+            "key_dtype": dtype_of_keys,
+            "table_name": table_name,
+            "name": name,
+            "dtype": "float32",
+        }
         return cls(dim, "zeros", seed=0, trainable=False, **options)
 
     @property

@@ -40,8 +40,8 @@ class ApproximateIndex:
     def _find(self, effort: Effort, queries: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
         import faiss
 
-        cells = faiss.SearchParametersIVF(nprobe=effort[0])
-        options = faiss.IndexRefineSearchParameters(k_factor=effort[1], base_index_params=cells)
+        cells, options = faiss.SearchParametersIVF(), faiss.IndexRefineSearchParameters()
+        (cells.nprobe, options.k_factor), options.base_index_params = effort, cells
         return self._index.search(queries, depth, params=options)
 
     def effort_for(self, searcher: Searcher, queries: np.ndarray, k: int, recall: float) -> Effort | None:

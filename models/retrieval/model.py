@@ -63,7 +63,7 @@ class RetrievalModel(Model):
             raise ValueError(
                 "The model has no item id. Pass `item_id=` to Schema.infer, or tag one as ITEM_ID."
             )
-        if output.target in query.input_schema and not query.input_schema[output.target].is_list:
+        if output.target in query.input_schema and not query.input_schema[str(output.target)].is_list:
             raise ValueError(
                 f"The query tower reads {output.target!r}, which it is to predict. Leave that out."
             )

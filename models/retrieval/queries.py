@@ -79,6 +79,8 @@ class Request:
             loader.dataset.num_rows, verbose=int(bool(self.verbose)), unit_name="row"
         )
         for table in Dataset(loader.dataset, own_schema or columns).batches(size, read):
+            if top.index.rows.table.version != self.candidates.version:
+                raise ValueError("The candidates have been refreshed since this was asked for. Ask again.")
             vectors = top.query_encoder.predict(
                 loader.replace(dataset=Dataset(table, own_schema)), pre=self.pre
             )

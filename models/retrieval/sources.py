@@ -34,7 +34,9 @@ class Towers(NamedTuple):
             return cls(model.query_encoder, model.candidate_encoder, model.last)
         last = model.last
         ends = last.branches if isinstance(last, ParallelBlock) and last.pre is None else [last]
-        heads = [head for head in ends if isinstance(head, ContrastiveOutput) and head.items is not None]
+        heads: list[Any] = [
+            head for head in ends if isinstance(head, ContrastiveOutput) and head.items is not None
+        ]
         if len(heads) != 1 or len(model.blocks) < 2:
             raise ValueError("A top-k model needs a RetrievalModel, or a model that ends in one tied head.")
         (head,) = heads
