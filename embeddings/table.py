@@ -113,11 +113,11 @@ class Table:
         return self._replacements, self.settings.clock
 
     def __repr__(self) -> str:
-        return f"<Table {self.name!r}: {len(self):,} keys x {self.dim}, {self.nbytes / 1e6:,.1f} MB>"
+        return f"<Table {self.name!r}: {len(self):,} keys x {self.dim}, {self.nbytes / 2**20:,.1f} MiB>"
 
     def _repr_html_(self) -> str:
         facts = {"keys": f"{len(self):,}", "key type": self.key_dtype, "width": self.dim, "step": self.step}
-        facts |= {"slots": ", ".join(self.slot_names) or "none", "memory": f"{self.nbytes / 1e6:,.1f} MB"}
+        facts |= {"slots": ", ".join(self.slot_names) or "none", "memory": f"{self.nbytes / 2**20:,.1f} MiB"}
         return f"<b>{html.escape(self.name or 'Table')}</b>{pd.DataFrame([facts]).to_html(index=False)}"
 
     def __reduce__(self) -> NoReturn:

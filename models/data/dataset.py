@@ -185,7 +185,8 @@ class Dataset:
         return f"Dataset({len(self.column_names)} columns, {place})"
 
     def _repr_html_(self) -> str:
-        return f"<p>{escape(repr(self))}</p>{self.head().to_html(index=False, max_cols=50)}"
+        # `to_html` would write out long lists and texts, where a DataFrame's own display cuts them short.
+        return f"<p>{escape(repr(self))}</p>{self.head()._repr_html_() or ''}"
 
     @property
     def _frame(self) -> pd.DataFrame | None:

@@ -1,6 +1,8 @@
 """Training curves."""
 
+import functools
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,7 +31,7 @@ def plot_history(history: Any, metrics: str | Sequence[str] | None = None) -> "F
         metrics: The keys to draw, without `val_`. By default, all but `loss_batch` and a zero penalty.
 
     Returns:
-        A matplotlib figure. It shows as the last value of a notebook's cell, and has `savefig`.
+        A matplotlib figure. A notebook shows it. In a script, call `pyplot.show()` or its `savefig`.
 
     >>> plot_history(model.fit(train, validation_data=valid, epochs=5), ["loss", "auc"])
     """
@@ -43,23 +45,31 @@ def plot_history(history: Any, metrics: str | Sequence[str] | None = None) -> "F
     names = _choose(curves, metrics)
     columns = min(len(names), _MOST_COLUMNS)
     rows = math.ceil(len(names) / columns)
-    figure = pyplot.figure(figsize=(4.2 * columns, 3.2 * rows), layout="constrained")
-    pyplot.close(figure)  # Or else a notebook would show it twice.
+    figure = pyplot.figure(figsize=(4 * columns + 1.5, 3.2 * rows), layout="constrained")
+    vars(figure)["_repr_mimebundle_"] = functools.partial(_show_once, figure)
     colours = {str(name): f"C{position}" for position, name in enumerate(runs)}
+    legend = {}
     for position, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, position, xlabel="epoch")
-        axes.set_title(name, parse_math=False)
+        axes.set_title(textwrap.fill(name.replace("/", " / "), 40), parse_math=False, size=11)
         axes.locator_params("x", integer=True, min_n_ticks=1)
         axes.grid(alpha=0.3)
-        shown = [curve for curve in curves if curve.metric == name]
-        for curve in shown:
+        for curve in (curve for curve in curves if curve.metric == name):
+            label = f"{curve.run} {'validation' if curve.is_validation else 'training'}".strip()
             style = ".-" if curve.is_validation else ".--"
             colour = colours[curve.run] if len(runs) > 1 else f"C{int(curve.is_validation)}"
-            axes.plot(curve.epochs, curve.values, style, color=colour)
-        labels = [f"{c.run} {'validation' if c.is_validation else 'training'}".strip() for c in shown]
-        for text in axes.legend(axes.lines, labels, fontsize="small").get_texts():
-            text.set_parse_math(False)
+            (legend[label],) = axes.plot(curve.epochs, curve.values, style, color=colour, label=label)
+    shown = figure.legend(legend.values(), legend.keys(), loc="outside right upper", fontsize="small")
+    for text in shown.get_texts():
+        text.set_parse_math(False)
     return figure
+
+
+def _show_once(figure: "Figure", **options: Any) -> None:
+    """IPython calls this as it shows a cell's value. It would show an open figure again at the cell's end."""
+    from matplotlib import pyplot
+
+    pyplot.close(figure)
 
 
 def _is_several(history: Any) -> bool:

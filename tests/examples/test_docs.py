@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import keras
+import matplotlib
 import pytest
 from support.cells import run_cells
 
@@ -13,7 +14,7 @@ import martlet.embeddings as de
 import martlet.models as mm
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "notebooks" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def python_blocks(page):
@@ -25,6 +26,7 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     blocks = python_blocks(page)
     assert len(blocks) == page.read_text().count("```py"), "Tag a block `python`, at the start of a line."
     monkeypatch.chdir(tmp_path)
+    matplotlib.use("agg")
     keras.utils.set_random_seed(0)
     run_cells(blocks, page.name)
 

@@ -48,7 +48,8 @@ def run(monkeypatch, tmp_path, caplog):
             figure.savefig(io.BytesIO(), format="raw", dpi=20)
         return SimpleNamespace(**names)
 
-    return run
+    yield run
+    plt.close("all")
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)

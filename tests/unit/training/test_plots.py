@@ -4,6 +4,7 @@ import io
 import sys
 
 import keras
+import matplotlib.pyplot as plt
 import pytest
 
 import martlet.models as mm
@@ -17,13 +18,27 @@ LOGS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def no_window():
+    plt.switch_backend("agg")
+    yield
+    plt.close("all")
+
+
 def drawn(figure):
     figure.savefig(io.BytesIO(), format="raw", dpi=10)
-    return {
-        (axes.get_title(), label.get_text()): line.get_xydata().tolist()
-        for axes in figure.axes
-        for line, label in zip(axes.lines, axes.get_legend().get_texts(), strict=True)
+    lines = {
+        (a.get_title(), line.get_label()): line.get_xydata().tolist() for a in figure.axes for line in a.lines
     }
+    assert {text.get_text() for text in figure.legends[0].get_texts()} == {label for _, label in lines}
+    return lines
+
+
+def test_a_figure_waits_for_show_unless_a_notebook_has_displayed_it():
+    figure = mm.plot_history(LOGS)
+    assert plt.fignum_exists(figure.number)
+    assert figure._repr_mimebundle_(include=None, exclude=None) is None
+    assert not plt.fignum_exists(figure.number)
 
 
 def test_validation_shares_the_panel_of_its_metric():
