@@ -130,7 +130,7 @@ def test_a_model_takes_their_objects_and_saves(frame, theirs, tmp_path):
     np.testing.assert_allclose(served, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["DLRMModel", "DCNModel", "WideAndDeepModel"])
+@pytest.mark.parametrize("name", ["DLRMModel", "DCNModel", "WideAndDeepModel", "TwoTowerModel"])
 def test_ready_models_take_their_schema(frame, theirs, name):
     model = getattr(mm, name)(theirs.without(["hash"]))
     model.compile("adam")
