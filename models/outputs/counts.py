@@ -83,7 +83,7 @@ def count_ids(dataset: Dataset, column: ColumnSchema) -> pd.Series:
     counted: list[pa.Table] = []
     for table in encoded_tables(dataset, Schema([column])):
         ids = unpack(column.name, table[column.name])[0]
-        found = ids.filter(~is_missing(ids)).value_counts()
+        found = ids.filter(pa.array(~is_missing(ids))).value_counts()
         counted.append(pa.table({"id": found.field("values"), "count": found.field("counts")}))
         if sum(map(len, counted)) > 4 * len(counted[0]):
             counted = [_summed(counted)]

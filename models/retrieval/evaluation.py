@@ -62,7 +62,7 @@ def evaluate(
         ranks.append(
             np.c_[users[done + rows[judged]], np.where(found.any(1), found.argmax(1), request.depth)]
         )
-        items.append(ids.filter(judged))
+        items.append(ids.filter(pa.array(judged)))
         for metric in of_lists:
             metric.update_lists(part.positions[is_first[done : done + len(part.rows)]])
         done += len(part.rows)
