@@ -181,7 +181,7 @@ def tree_lines(layer: keras.Layer, label: str = "") -> Iterator[str]:
     elif hasattr(layer, "full_name"):
         details = f"({layer.full_name})"
     yield f"{label}{': ' if label else ''}{type(layer).__name__}{details}"
-    for name, child in layer.named_children() if isinstance(layer, Block) else ():
+    for name, child in getattr(layer, "named_children", list)():
         yield from ("  " + line for line in tree_lines(child, name))
 
 

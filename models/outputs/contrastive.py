@@ -108,6 +108,12 @@ class ContrastiveOutput(ModelOutput):
         self.false_negative_score = float(false_negative_score) if downscore_false_negatives else None
         self.logq_sampling_correction = logq_sampling_correction
 
+    def named_children(self) -> list[tuple[str, keras.Layer]]:
+        """Leave out the bookkeeping, and the item tower, which the model's tree shows already."""
+        return [
+            child for child in super().named_children() if child[0] not in ("negatives", "candidate_tower")
+        ]
+
     @property
     def classes(self) -> np.ndarray:
         """The id that each column of a tied head's predictions stands for: the table's keys, sorted."""

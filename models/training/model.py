@@ -239,10 +239,12 @@ class Model(Trainer):
         tables = f"{rows:,} rows in {len(self.tables)} tables, {memory / 2**20:,.1f} MiB"
         print_fn(f"{self!r}\n{dense:,} dense weights; {tables}")
 
+    def named_children(self) -> list[tuple[str, keras.Layer]]:
+        """Return its blocks, for the printed tree of a model that holds this one as a tower."""
+        return [("", layer) for layer in self._chain()]
+
     def __repr__(self) -> str:
-        return "\n".join(
-            [type(self).__name__, *(f"  {line}" for layer in self._chain() for line in tree_lines(layer))]
-        )
+        return "\n".join(tree_lines(self))
 
     __str__ = __repr__
 

@@ -17,3 +17,10 @@ def test_names_and_values_are_escaped():
     model = mm.Encoder(data.schema)
     for value in (data, data.schema, model, model.tables[TAG]):
         assert "&lt;b&gt;x" in value._repr_html_() and TAG not in value._repr_html_()
+
+
+def test_a_retrieval_model_shows_the_inside_of_each_tower_once():
+    schema = mm.generate_data("transactions", 10).schema
+    tree = repr(mm.TwoTowerModel(schema, mm.MLPBlock([7])))
+    assert tree.count("Dense(7") == 2
+    assert tree.count("(customer_id, dim=64") == tree.count("(article_id, dim=64") == 1

@@ -45,7 +45,7 @@ def run(monkeypatch, tmp_path, caplog):
         figures.extend(value for value in shown if isinstance(value, Figure))
         assert figures
         for figure in figures:
-            figure.savefig(io.BytesIO(), format="raw", dpi=20)
+            figure.savefig(io.BytesIO(), format="raw", dpi=72)
         return SimpleNamespace(**names)
 
     yield run

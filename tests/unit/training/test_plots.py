@@ -26,7 +26,7 @@ def no_window():
 
 
 def drawn(figure):
-    figure.savefig(io.BytesIO(), format="raw", dpi=10)
+    figure.savefig(io.BytesIO(), format="raw", dpi=72)
     lines = {
         (a.get_title(), line.get_label()): line.get_xydata().tolist() for a in figure.axes for line in a.lines
     }
