@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import pyarrow as pa
 
+import martlet.embeddings as de
 import martlet.models as mm
 
 BATCH = 50_000
@@ -59,6 +60,9 @@ if __name__ == "__main__":
         rows = train_and_save(keys, Path(folder, "model.martlet"), sample, report)
         keras.backend.clear_session()
         gc.collect()
+        assert not any(type(found) is de.Table for found in gc.get_objects()), (
+            "The first table is still held."
+        )
         start = time.perf_counter()
         table = mm.Model.load(Path(folder, "model.martlet")).tables["id"]
         report["load_s"] = round(time.perf_counter() - start, 1)

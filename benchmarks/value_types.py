@@ -1,4 +1,4 @@
-"""What 16-bit and 8-bit rows cost in AUC, and save in bytes: DLRM on a MovieLens folder, for several seeds."""
+"""What 16-bit and 8-bit rows cost in AUC, and save in bytes: DLRM on MovieLens, for several seeds."""
 
 import argparse
 import tempfile

@@ -60,6 +60,7 @@ class Table:
         handle = ctypes.c_int64()
         native.call("create", settings, handle)
         self.handle, self.dim, self.key_dtype, self.name = handle.value, settings.dim, key_dtype, name
+        self.workers = settings.workers or 1  # that share its keys
         self._replacements = 0
         weakref.finalize(self, native.call, "drop", self.handle).atexit = False
 
@@ -85,11 +86,6 @@ class Table:
     def limits(self) -> Limits:
         """The rules for admitting, evicting and storing rows."""
         return Limits.of(self.settings)
-
-    @property
-    def workers(self) -> int:
-        """How many workers share the table's keys."""
-        return self.settings.workers or 1
 
     def statistics(self) -> dict[str, int]:
         """Its "rows" and "bytes", the keys "inserted" and "evicted" so far, and those "waiting" for a row."""
@@ -260,6 +256,7 @@ class Table:
         """Exchange contents with `other`, at once. Traced functions see the new ones."""
         native.call("swap", self.handle, other.handle)
         self.key_dtype, other.key_dtype = other.key_dtype, self.key_dtype
+        self.workers, other.workers = other.workers, self.workers
         self._replacements += 1
         getattr(_loading, "replaced", []).append((self, other))
 

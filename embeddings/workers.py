@@ -104,7 +104,9 @@ def add_up(tensors: Sequence[Any], name: str, dtype: tf.DType = tf.float32) -> l
     hvd = _horovod()
     with tf.device("CPU"):  # Scopes are left out of names: one worker may be in a loop, and another not.
         joined = tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], 0)
-        total = hvd.allreduce(tf.stop_gradient(joined), op=hvd.Sum, name=f"martlet_sum_of_{name}", ignore_name_scope=True)
+        total = hvd.allreduce(
+            tf.stop_gradient(joined), op=hvd.Sum, name=f"martlet_sum_of_{name}", ignore_name_scope=True
+        )
     pieces = tf.split(total, tf.stack([tf.size(tensor) for tensor in tensors]), num=len(tensors))
     return [
         tf.cast(tf.reshape(piece, tf.shape(tensor)), tensor.dtype)

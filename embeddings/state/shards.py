@@ -92,7 +92,7 @@ def open_shard(folder: Path, name: str, stack: contextlib.ExitStack) -> Iterator
     path = folder / Path(name).name
     if not path.exists():
         raise DamagedError(f"its shard {path.name} is not beside it")
-    payloads = read_frames(stack.enter_context(open(path, "rb")))
+    payloads = read_frames(stack.enter_context(path.open("rb")))
     if read_header(payloads, "shard")["name"] != name:
         raise DamagedError(f"{path.name} is a shard of another save")
     return payloads

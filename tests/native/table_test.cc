@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "runtime/threads.h"
+#include "table/exchange.h"
 #include "table/lookup.h"
 #include "table/snapshot.h"
 #include "table/update.h"
@@ -170,6 +171,62 @@ void is_safe_from_many_threads(bool has_text) {
   CHECK(table->settings().step == 16);
 }
 
+void keeps_its_limits_under_snapshots(bool has_text, Policy policy) {
+  Settings settings = make_table(has_text)->settings();
+  settings.min_count = 2, settings.max_waiting = 9000, settings.max_size = 6000, settings.ttl_steps = 3;
+  settings.policy = policy, settings.value_type = policy == kLru ? kBfloat16 : kFloat16;
+  const auto table = std::make_shared<Table>(settings);
+  table->start_delta();
+  std::thread reader([&] {
+    for (int i = 0; i < 8; ++i) {
+      Snapshot snapshot(table, i % 2);
+      Chunk chunk;
+      for (Part part : {kRecords, kWaiting, kRemoved, kWaitingRemoved})
+        for (Columns out = chunk.columns(); out.size;) snapshot.read(part, out = chunk.columns());
+    }
+  });
+  std::mt19937_64 random(3);
+  for (int step = 0; step < 12; ++step) train(*table, Batch(random, 9000, 20000, has_text), kRowwiseAdagrad);
+  reader.join();
+  CHECK(table->size() == 6000 && table->waiting->size() <= 9000);
+  CHECK(table->settings().inserted - table->settings().evicted == 6000);
+}
+
+// Three workers in one process, of which only the first has rows to train on.
+void shards_act_as_one_table(bool has_text) {
+  constexpr int kWorkers = 3;
+  const auto whole = make_table(has_text);
+  std::vector<std::unique_ptr<Table>> shards;
+  for (Settings settings = whole->settings(); int(shards.size()) < kWorkers; ++settings.worker)
+    settings.workers = kWorkers, shards.push_back(std::make_unique<Table>(settings));
+  std::mt19937_64 random(4);
+  Batch seen(random, 700, 500, has_text), asked(random, 300, 700, has_text);
+  train(*whole, seen);
+  const std::vector<Message> gradients = send({{shards[0].get(), {{seen.bags}}}}, kWorkers);
+  const std::vector<Message> keys = ask({shards[0].get()}, {{shards[0].get(), asked.bags, false}}, kWorkers);
+  Message rows;
+  for (int w = 0; w < kWorkers; ++w) {
+    std::vector<float> defaults, tickets(kTickets);
+    tickets[receive({shards[w].get()}, {gradients[w].data(), gradients[w].size()}, 1, defaults)[0]] = 1;
+    std::vector<Optimizer> optimizers{{Rule{}, -1, 0}};
+    CHECK(update({{shards[w].get(), {}, 0, true, tickets.data()}}, optimizers, true));
+    const Message answered = answer({shards[w].get()}, {keys[w].data(), keys[w].size()}, 1)[0];
+    rows.insert(rows.end(), answered.begin(), answered.end());
+  }
+  read({shards[0].get()}, {{shards[0].get(), asked.bags, false}}, {rows.data(), rows.size()}, kWorkers);
+  const std::vector<float> from_shards = asked.matrix;
+  lookup({{whole.get(), asked.bags, false}});
+  CHECK(from_shards == asked.matrix && shards[0]->size() + shards[1]->size() + shards[2]->size() == whole->size());
+  for (size_t size = 0; size < rows.size(); size += 37) {
+    const Message cut(rows.begin(), rows.begin() + size);
+    try {
+      read({shards[0].get()}, {}, {cut.data(), cut.size()}, kWorkers);
+      CHECK(!"a message that is cut short was read");
+    } catch (const std::invalid_argument&) {
+    }
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -180,5 +237,9 @@ int main() {
   survives_damaged_columns();
   is_safe_from_many_threads(false);
   is_safe_from_many_threads(true);
+  for (bool has_text : {false, true}) {
+    keeps_its_limits_under_snapshots(has_text, has_text ? kLfu : kLru);
+    shards_act_as_one_table(has_text);
+  }
   std::puts("native table tests: ok");
 }
