@@ -93,8 +93,8 @@ class Synchronize(keras.callbacks.Callback):
             variable.assign(value)
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if workers.size() > 1 and self.model.built:
-            workers.broadcast([*model_variables(self.model), *compiled_optimizer(self.model).variables])
+        if workers.size() > 1 and self.model.built and (optimizer := compiled_optimizer(self.model)):
+            workers.broadcast([*model_variables(self.model), *optimizer.variables])
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._begin()

@@ -32,9 +32,9 @@ def lookup(matrices: Sequence[ops.Matrix]) -> list[tf.Tensor]:
     features, handles = ops.arguments(matrices, tables), [table.handle for table in tables]
     with tf.device("CPU"):
         asked = native.ops.martlet_ask(**features, matrix_count=len(matrices), workers=count)
-        answers = native.ops.martlet_answer(workers.all_to_all(*asked, "keys"), tables=handles, workers=count)
+        answers = native.ops.martlet_answer(workers.all_to_all(asked, "keys"), tables=handles, workers=count)
         outputs, counts = native.ops.martlet_read(
-            **features, mail=workers.all_to_all(*answers, "rows"), matrix_count=len(matrices), workers=count
+            **features, mail=workers.all_to_all(answers, "rows"), matrix_count=len(matrices), workers=count
         )
     return ops.finish_lookup(matrices, outputs, counts)
 
@@ -52,7 +52,7 @@ def stage(matrices: Sequence[ops.Matrix], gradients: Sequence[tf.Tensor]) -> lis
             workers=count,
         )
         tickets, defaults = native.ops.martlet_receive(
-            workers.all_to_all(*sent, "gradients"), tables=[table.handle for table in tables], workers=count
+            workers.all_to_all(sent, "gradients"), tables=[table.handle for table in tables], workers=count
         )
     by_table = dict(zip(tables, tf.unstack(tf.reshape(tickets, (len(tables), native.TICKETS))), strict=True))
     if admitting := [table for table in tables if table.limits.min_count > 1]:

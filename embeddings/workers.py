@@ -89,8 +89,9 @@ def idle() -> Iterator[None]:
         activity().assign(1)
 
 
-def all_to_all(messages: tf.Tensor, sizes: tf.Tensor, name: str) -> tf.Tensor:
+def all_to_all(post: Sequence[tf.Tensor], name: str) -> tf.Tensor:
     """Give each worker its run of a vector, and return the runs for this one, in the workers' order."""
+    messages, sizes = post
     messages.set_shape([None])
     splits = tf.cast(tf.reshape(sizes, [size()]), tf.int32)
     return _horovod().alltoall(messages, splits, name=f"martlet_{name}", ignore_name_scope=True)[0]

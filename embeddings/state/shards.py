@@ -98,7 +98,7 @@ def open_shard(folder: Path, name: str, stack: contextlib.ExitStack) -> Iterator
     return payloads
 
 
-def save_whole(tables: Sequence[Table], target: str | os.PathLike, save: Callable[[], Any]) -> None:
+def save_whole(tables: Sequence[Table], target: str | os.PathLike, save: Callable[[], None]) -> None:
     """Run `save` once, on whole tables, for a format that has no shards.
 
     The workers write their shards in parallel beside `target`, and the first one joins them.

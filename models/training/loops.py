@@ -243,7 +243,8 @@ def evaluate(
 ) -> dict[str, Any]:
     callbacks.on_test_begin()
     model.reset_metrics()
-    own_logs, watched = {}, any(workers.gather(bool(callbacks.callbacks)))
+    own_logs: Any = {}
+    watched = any(workers.gather(bool(callbacks.callbacks)))
     for number, own_logs in _one_pass(model, runner, feed, callbacks, "test", steps):
         if watched:
             callbacks.on_test_batch_end(number, _batch_logs(model, own_logs))
