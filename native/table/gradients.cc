@@ -56,8 +56,8 @@ void GradientPart::reindex(size_t expected) {
 }
 
 // Writes the position of each id's key, adding those that are new with a sum of zero.
-inline void GradientPart::place(const Keys& keys, const uint32_t* ids, const uint64_t* hashes, size_t count,
-                                uint32_t* positions) {
+inline void GradientPart::place(const Keys& keys, const uint32_t* ids, const uint64_t* hashes,
+                                const float* const* gradients, size_t count, uint32_t* positions) {
   if (2 * (size_ + count) > places_.size()) reindex(size_ + count);
   // Locals, because the compiler cannot tell that the stores leave the members alone.
   uint32_t* const places = places_.data();
@@ -68,6 +68,7 @@ inline void GradientPart::place(const Keys& keys, const uint32_t* ids, const uin
   size_t size = size_;
   for (size_t k = 0; k < count; ++k) __builtin_prefetch(places + (hashes[k] & mask));
   for (size_t k = 0; k < count; ++k) {
+    __builtin_prefetch(gradients[k]);  // Spread over this loop, their misses cost nothing.
     const Mark mark = keys.mark(ids[k]);
     const uint64_t bits = mark == kKey ? keys.bits[ids[k]] : 0;
     // The key is written as if it were new, so that whether it is needs no branch.
@@ -99,6 +100,7 @@ inline void GradientPart::add(const GradientSource source, int part, int parts) 
     // Short passes over a block: its cache misses overlap, and no branch depends on the keys.
     const size_t size = std::min(kBlock, keys.size - first);
     uint64_t hashes[kBlock];
+    const float* gradients[kBlock];
     uint32_t ids[kBlock], positions[kBlock];
     size_t bag_of[kBlock], chosen = 0;
     for (size_t k = 0; k < size; ++k) hashes[k] = mix(keys.bits[first + k]);
@@ -111,16 +113,16 @@ inline void GradientPart::add(const GradientSource source, int part, int parts) 
     for (size_t k = 0; k < chosen; ++k) {
       if (!bags.offsets) bag = ids[k];
       while (bags.begin(bag + 1) <= ids[k]) ++bag;
-      __builtin_prefetch(bags.row(bag_of[k] = bag));
+      gradients[k] = bags.row(bag_of[k] = bag);
     }
-    place(keys, ids, hashes, chosen, positions);
+    place(keys, ids, hashes, gradients, chosen, positions);
     float* const rows = rows_.get();
     uint32_t* const counts = counts_.data();
     for (size_t k = 0; k < chosen; ++k) {
       if (weighed != bag_of[k]) weight = source.scale * bags.weight(weighed = bag_of[k]);
       counts[positions[k]] += source.counts ? source.counts[ids[k]] : source.counted;
       float* sum = rows + size_t(positions[k]) * dim;
-      const float *gradient = bags.row(bag_of[k]), scale = weight;
+      const float *gradient = gradients[k], scale = weight;
       each(dim, [=](int j) { sum[j] += scale * gradient[j]; });
     }
   }

@@ -37,7 +37,8 @@ class GradientPart {
 
   void reset(size_t most, bool has_text);
   void reindex(size_t expected);
-  void place(const Keys& keys, const uint32_t* ids, const uint64_t* hashes, size_t count, uint32_t* positions);
+  void place(const Keys& keys, const uint32_t* ids, const uint64_t* hashes, const float* const* gradients,
+             size_t count, uint32_t* positions);
   void add(GradientSource source, int part, int parts);
   void own_text();
 

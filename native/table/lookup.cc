@@ -6,24 +6,20 @@
 namespace martlet {
 namespace {
 
-constexpr size_t kBagsPerTask = 1024, kBlock = 256;
+constexpr size_t kBagsPerTask = 1024;
 
 inline KeyCounts read_bags(const Lookup& job, size_t first_bag, size_t end_bag) {
   const Table& table = *job.table;
-  const Bags& bags = job.bags;
+  const Bags bags = job.bags;  // A copy, which the stores cannot alias.
   const int dim = table.dim();
   const size_t first_key = bags.begin(first_bag), end_key = bags.begin(end_bag);
   std::vector<float> spare(dim);
-  uint32_t numbers[kBlock];
   KeyCounts counts{0, int64_t(end_key - first_key)};
   if (bags.keys.marks)
     for (size_t i = first_key; i < end_key; ++i) counts.all -= bags.keys.marks[i] != kKey;
 
-  // Must be called for every key, in order.
-  const auto row_of = [&](size_t i) -> const float* {
-    const size_t k = (i - first_key) % kBlock;
-    if (k == 0) table.find(bags.keys, i, std::min(kBlock, end_key - i), numbers);
-    if (numbers[k] != kAbsent) return table.row(table.record(numbers[k]), spare.data());
+  const auto row_of = [&](size_t i, Record* record) -> const float* {
+    if (record) return table.row(record, spare.data());
     counts.unknown += bags.keys.mark(i) == kKey;
     if (bags.keys.mark(i) == kPadding)
       std::fill(spare.begin(), spare.end(), 0.f);
@@ -34,22 +30,21 @@ inline KeyCounts read_bags(const Lookup& job, size_t first_bag, size_t end_bag) 
     return spare.data();
   };
 
-  for (size_t bag = first_bag; bag < end_bag; ++bag) {
-    float* out = bags.row(bag);
-    if (!bags.offsets) {
-      __builtin_prefetch(bags.row(std::min(bag + 16, end_bag - 1)), 1);
-      const float* row = row_of(bag);
-      each(dim, [=](int j) { out[j] = row[j]; });
-      continue;
-    }
-    each(dim, [=](int j) { out[j] = 0; });
-    for (size_t i = bags.begin(bag); i < bags.begin(bag + 1); ++i) {
-      const float* row = row_of(i);
-      each(dim, [=](int j) { out[j] += row[j]; });
-    }
-    const float weight = bags.weight(bag);
-    each(dim, [=](int j) { out[j] *= weight; });
+  if (!bags.offsets) {
+    table.visit(bags.keys, first_key, end_key - first_key, [&](size_t i, uint32_t, Record* record) {
+      __builtin_prefetch(bags.row(std::min(i + 16, end_bag - 1)), 1);
+      each(dim, [out = bags.row(i), row = row_of(i, record)](int j) { out[j] = row[j]; });
+    });
+    return counts;
   }
+  for (size_t bag = first_bag; bag < end_bag; ++bag) each(dim, [out = bags.row(bag)](int j) { out[j] = 0; });
+  size_t current = first_bag;
+  table.visit(bags.keys, first_key, end_key - first_key, [&](size_t i, uint32_t, Record* record) {
+    while (bags.begin(current + 1) <= i) ++current;
+    each(dim, [out = bags.row(current), row = row_of(i, record)](int j) { out[j] += row[j]; });
+  });
+  for (size_t bag = first_bag; bag < end_bag; ++bag)
+    each(dim, [out = bags.row(bag), weight = bags.weight(bag)](int j) { out[j] *= weight; });
   return counts;
 }
 
@@ -82,11 +77,8 @@ std::vector<KeyCounts> lookup(const std::vector<Lookup>& lookups) {
 void read_counters(const Table& table, const Keys& keys, Counters* counters) {
   std::shared_lock lock(table.mutex);
   table.check(keys);
-  uint32_t numbers[kBlock];
-  for (size_t i = 0; i < keys.size; ++i) {
-    if (i % kBlock == 0) table.find(keys, i, std::min(kBlock, keys.size - i), numbers);
-    counters[i] = numbers[i % kBlock] == kAbsent ? Counters{} : table.record(numbers[i % kBlock])->counters;
-  }
+  table.visit(keys, 0, keys.size,
+              [=](size_t i, uint32_t, Record* record) { counters[i] = record ? record->counters : Counters{}; });
 }
 
 }  // namespace martlet

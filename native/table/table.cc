@@ -62,6 +62,16 @@ void Table::check(const Keys& keys) const {
                                           : "got integers for a table of string keys");
 }
 
+uint32_t Table::find_rare(Keys keys, size_t i) const {
+  if (const Mark mark = keys.mark(i); mark != kKey) {
+    const bool has_missing_row = mark == kMissing && record(kMissingRecord)->live();
+    return mark == kDefault ? kDefaultRecord : has_missing_row ? kMissingRecord : kAbsent;
+  }
+  const uint64_t hash = mix(keys.bits[i]);
+  const uint32_t number = index_[shard_of(hash)].find(hash, [&](uint32_t n) { return holds(record(n), keys, i); });
+  return number ? number : kAbsent;
+}
+
 void Table::claim(const Keys& keys, Claim& claim) const {
   claim.numbers.resize(keys.size);
   claim.spare.resize(is_half() ? dim() : 0);

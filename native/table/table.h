@@ -57,7 +57,10 @@ class Table {
   std::string_view text(Record* record) const { return {text_of(record).data, text_of(record).size}; }
   void check(const Keys& keys) const;
 
-  // Writes the record numbers of keys [first, first + count), or kAbsent, and prefetches them.
+  // Calls visit(i, number, record) for keys [first, first + count), with kAbsent and null for new ones.
+  template <class Visit>
+  inline void visit(Keys keys, size_t first, size_t count, Visit visit) const;
+  // Writes their record numbers.
   inline void find(const Keys& keys, size_t first, size_t count, uint32_t* numbers) const;
   inline void initial_row(const Keys& keys, size_t i, float* row) const;
   [[gnu::always_inline]] void prefetch(uint32_t number) const {
@@ -116,8 +119,8 @@ class Table {
   Text& text_of(Record* record) const {
     return *reinterpret_cast<Text*>(slots(record) + slot_width());
   }
-  bool holds(uint32_t number, const Keys& keys, size_t i) const {
-    Record* candidate = record(number);
+  uint32_t find_rare(Keys keys, size_t i) const;  // a marked position, or a key whose hash another shares
+  bool holds(Record* candidate, const Keys& keys, size_t i) const {
     return candidate->bits == keys.bits[i] && (!keys.text || same_text(text(candidate), keys.text[i]));
   }
   void reset_slots(Record* record) const;
@@ -135,36 +138,44 @@ class Table {
   Removals removals_;
 };
 
-inline void Table::find(const Keys& keys, size_t first, size_t count, uint32_t* numbers) const {
-  // Three passes over a block, so that its cache misses overlap instead of queueing.
-  constexpr size_t kBlock = 256;
+template <class Visit>
+inline void Table::visit(const Keys keys, size_t first, size_t count, Visit visit) const {
+  // A pipeline: while one key is visited, later ones' text, records and index slots are on their way.
+  constexpr size_t kLead = 16, kRing = 4 * kLead;
   const size_t row_end = sizeof(Record) + row_floats_ * sizeof(float) - 1;
-  for (size_t done = 0; done < count; done += kBlock, first += kBlock, numbers += kBlock) {
-    const size_t size = std::min(kBlock, count - done);
-    uint64_t hashes[kBlock];
-    for (size_t k = 0; k < size; ++k) hashes[k] = mix(keys.bits[first + k]);
-    for (size_t k = 0; k < size; ++k) index_[shard_of(hashes[k])].prefetch(hashes[k]);
-    for (size_t k = 0; k < size; ++k) {
-      numbers[k] = index_[shard_of(hashes[k])].find(hashes[k], [](uint32_t) { return true; });
-      const char* start = reinterpret_cast<const char*>(record(numbers[k]));
-      __builtin_prefetch(start);
-      __builtin_prefetch(start + row_end);
-      if (keys.text) __builtin_prefetch(&text_of(record(numbers[k])));
+  uint64_t hashes[kRing];
+  uint32_t numbers[kRing];
+  Record* records[kRing];
+  for (size_t at = 0; at < count + 2 * kLead; ++at) {
+    if (at < count) {
+      const uint64_t hash = hashes[at % kRing] = mix(keys.bits[first + at]);
+      index_[shard_of(hash)].prefetch(hash);
     }
-    if (keys.text)
-      for (size_t k = 0; k < size; ++k) __builtin_prefetch(text_of(record(numbers[k])).data);
-    for (size_t k = 0; k < size; ++k) {
-      const size_t i = first + k;
-      if (const Mark mark = keys.mark(i); mark != kKey) {
-        const bool has_missing_row = mark == kMissing && record(kMissingRecord)->live();
-        numbers[k] = mark == kDefault ? kDefaultRecord : has_missing_row ? kMissingRecord : kAbsent;
-        continue;
-      }
-      if (numbers[k] && !holds(numbers[k], keys, i))
-        numbers[k] = index_[shard_of(hashes[k])].find(hashes[k], [&](uint32_t n) { return holds(n, keys, i); });
-      if (!numbers[k]) numbers[k] = kAbsent;
+    if (const size_t k = at - kLead; k < count) {  // Before the start, k wraps around.
+      const uint64_t hash = hashes[k % kRing];
+      numbers[k % kRing] = index_[shard_of(hash)].find(hash, [](uint32_t) { return true; });
+      Record* likely = records[k % kRing] = record(numbers[k % kRing]);
+      __builtin_prefetch(likely);
+      __builtin_prefetch(reinterpret_cast<char*>(likely) + row_end);
+      if (keys.text) __builtin_prefetch(&text_of(likely));
     }
+    if (const size_t k = at - kLead * 3 / 2; keys.text && k < count) __builtin_prefetch(text_of(records[k % kRing]).data);
+    const size_t k = at - 2 * kLead, i = first + k;
+    if (k >= count) continue;
+    uint32_t number = numbers[k % kRing];
+    Record* found = records[k % kRing];
+    if (keys.mark(i) != kKey || (number && !holds(found, keys, i))) {
+      number = find_rare(keys, i);
+      found = number == kAbsent ? nullptr : record(number);
+    } else if (!number) {
+      number = kAbsent, found = nullptr;
+    }
+    visit(i, number, found);
   }
+}
+
+inline void Table::find(const Keys& keys, size_t first, size_t count, uint32_t* numbers) const {
+  visit(keys, first, count, [=](size_t i, uint32_t number, Record*) { numbers[i - first] = number; });
 }
 
 inline void Table::initial_row(const Keys& keys, size_t i, float* row) const {
