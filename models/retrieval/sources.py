@@ -11,8 +11,9 @@ from martlet.models.data import as_dataset, sample_arrays
 from martlet.models.data.batch import VALUES
 from martlet.models.inputs import EmbeddingTable
 from martlet.models.outputs import ContrastiveOutput
-from martlet.models.retrieval.encoder import Encoder, read_ids, table_encoder
-from martlet.models.schema import ColumnSchema
+from martlet.models.outputs.contrastive import item_column
+from martlet.models.retrieval.encoder import Encoder, Vectors, read_ids, table_encoder
+from martlet.models.schema import ColumnSchema, Schema, Tags
 from martlet.models.schema.values import is_missing
 from martlet.models.training import Model
 
@@ -43,6 +44,18 @@ class Towers(NamedTuple):
         blocks = [*model.blocks[:-1], *([] if head.pre is None else [head.pre])]
         query = Encoder(*blocks, pre=model.pre, schema=model.input_schema)
         return cls(query, table_encoder(head.tables[0], head.column), head)
+
+
+def find_item_id(schema: Schema, name: str | None, candidates: Any) -> ColumnSchema:
+    """Return the item id's column: from the towers' schema, or else from the candidates."""
+    known = schema.select_by_name(name) if name else schema.select_by_tag(Tags.ITEM_ID)
+    if not known and candidates is not None:
+        data = as_dataset(candidates)
+        name = name or (data.column_names[0] if isinstance(data, Vectors) else None)
+        known = Schema.infer(data.to_arrow([name]), item_id=name) if name else known
+    if (column := item_column(known, name)) is None:
+        raise ValueError("TopKEncoder found no item id: name it with `target=`.")
+    return column
 
 
 def candidate_vectors(

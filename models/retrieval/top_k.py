@@ -15,14 +15,13 @@ from martlet.models.core.config import register
 from martlet.models.data import Dataset, Loader, as_dataset
 from martlet.models.data.batch import OFFSETS, VALUES
 from martlet.models.outputs.catalogue import Transient
-from martlet.models.outputs.contrastive import item_column
 from martlet.models.retrieval import evaluation
 from martlet.models.retrieval.encoder import Encoder, single
 from martlet.models.retrieval.index import CandidateIndex, TopKPrediction
 from martlet.models.retrieval.positives import as_conditions, positive_rows
 from martlet.models.retrieval.queries import Request
 from martlet.models.retrieval.ranking_rows import ranking_rows
-from martlet.models.retrieval.sources import Towers, candidate_vectors, tuning_vectors
+from martlet.models.retrieval.sources import Towers, candidate_vectors, find_item_id, tuning_vectors
 from martlet.models.schema import ColumnSchema, Tags
 from martlet.models.training import Model
 
@@ -67,12 +66,7 @@ class TopKEncoder(Model):
         restored = isinstance(topk_layer, CandidateIndex)
         schema = query_encoder.schema + (candidate_encoder and candidate_encoder.input_schema) + schema
         if target is None or isinstance(target, str):
-            described = schema if candidates is None or target in schema else as_dataset(candidates).schema
-            target = item_column(schema.select_by_tag(Tags.ITEM_ID) or described, target) or item_column(
-                described, target
-            )
-            if target is None:
-                raise ValueError("TopKEncoder found no item id: name it with `target=`.")
+            target = find_item_id(schema, target, candidates)
         if not restored:
             if workers.size() > 1:
                 raise ValueError("A top-k model is made in one process: save the model, and load it there.")

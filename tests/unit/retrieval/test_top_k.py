@@ -46,6 +46,8 @@ def test_conversion_leaves_the_weights_and_sorts_the_products():
     scores, ids = own.top().predict(own.users, batch_size=7)
     assert ids.tolist() == [order[:10] for order in own.lists()]
     np.testing.assert_allclose(scores, -np.sort(-(own.queries @ own.vectors.T), 1)[:, :10], atol=1e-6)
+    by_hand = mm.TopKEncoder(own.model.query_encoder, candidates=own.model.candidate_embeddings(own.items))
+    np.testing.assert_array_equal(by_hand.predict(own.users).identifiers, ids)
     assert all(np.array_equal(a, b) for a, b in zip(before, own.model.get_weights(), strict=True))
 
 
