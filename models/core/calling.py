@@ -20,6 +20,13 @@ _MERGES = (
     layers.Multiply,
     layers.Subtract,
 )
+_ON_STEPS = (
+    layers.Bidirectional,
+    layers.GlobalAveragePooling1D,
+    layers.GRU,
+    layers.LSTM,
+    layers.SimpleRNN,
+)
 _ROW_WISE = (
     layers.Activation,
     layers.AlphaDropout,
@@ -42,13 +49,13 @@ def call_layer(layer: keras.Layer, inputs: Any, training: bool | None = None) ->
     """Call a layer as the combinators do, so that plain Keras layers fit anywhere.
 
     Every layer gets its own copy of a dict. Keras's merging layers get its values in key order, and
-    those that work on rows, such as `Dense`, get them concatenated. Ragged sequences go through the
-    latter step by step, and are padded and masked for layers that take a mask, such as `LSTM`.
+    `Dense`, RNNs and their like get them concatenated. Ragged sequences go step by step through those
+    that work on rows, and are padded and masked for layers that take a mask, such as `LSTM`.
     """
     if isinstance(inputs, Mapping):
         if isinstance(layer, _MERGES):
             return layer(sorted_values(inputs))
-        inputs = concat(inputs) if _works_on_rows(layer) else dict(inputs)
+        inputs = concat(inputs) if _works_on_rows(layer) or isinstance(layer, _ON_STEPS) else dict(inputs)
     if isinstance(inputs, tf.RaggedTensor):
         if _works_on_rows(layer):
             return map_rows(lambda rows: layer(rows, training=training), inputs)
