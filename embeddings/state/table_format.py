@@ -141,7 +141,7 @@ def joined_chunks(shards: Sequence[SavedTable]) -> Iterator[tuple[int, Columns]]
         keys = 0
         for part, chunk in shard.chunks():
             if part == native.RECORDS:
-                keys += np.count_nonzero(chunk.marks == native.KEY)
+                keys += int(np.count_nonzero(chunk.marks == native.KEY))
             if part == native.PENDING and number:  # Each shard has all of the default row's gradient.
                 arrays = chunk.arrays()
                 chunk.rows = np.where((arrays["marks"] == native.DEFAULT)[:, None], 0, arrays["rows"])
