@@ -184,7 +184,7 @@ class DynamicEmbedding(internals.ExportAware):
 
 @keras.saving.register_keras_serializable(package="martlet")
 class HvdAllToAllEmbedding(DynamicEmbedding):
-    """`DynamicEmbedding`, under TFRA's name. Under `horovodrun`, every table is shared out among the workers."""
+    """`DynamicEmbedding`, under TFRA's name. Under `horovodrun`, every table is sharded."""
 
 
 def embedding_layers(model: keras.Layer) -> list[DynamicEmbedding]:
