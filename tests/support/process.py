@@ -22,6 +22,8 @@ def in_new_process(function, *arguments):
     with tempfile.TemporaryDirectory() as folder:
         job = Path(folder, "job")
         job.write_bytes(pickle.dumps((function.__module__, function.__name__, arguments)))
-        done = subprocess.run([sys.executable, "-c", _CALL, job], env=environment, text=True, capture_output=True)
+        done = subprocess.run(
+            [sys.executable, "-c", _CALL, job], env=environment, text=True, capture_output=True
+        )
         assert done.returncode == 0, done.stderr[-4000:]
         return pickle.loads(job.read_bytes())

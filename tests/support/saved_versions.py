@@ -23,7 +23,9 @@ def record(model, inputs, folder):
     """Keep the model's state and its outputs beside its files."""
     outputs = [np.asarray(output).tolist() for output in keras.tree.flatten(model(inputs, training=False))]
     inputs = {key: [np.asarray(array).dtype.str, np.asarray(array).tolist()] for key, array in inputs.items()}
-    (folder / "expected.json").write_text(json.dumps({"state": full_state(model), "in": inputs, "out": outputs}))
+    (folder / "expected.json").write_text(
+        json.dumps({"state": full_state(model), "in": inputs, "out": outputs})
+    )
 
 
 def write(root):

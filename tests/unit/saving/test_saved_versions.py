@@ -25,6 +25,11 @@ def test_saved_models_open_whole(version, tmp_path):
         expected = json.loads(path.with_name("expected.json").read_text())
         model = LOADERS.get(path.name, mm.Model.load)(path)
         assert json.loads(json.dumps(full_state(model))) == expected["state"], path
-        inputs = {key: tf.constant(np.array(values, dtype), tf.string if "O" in dtype else None) for key, (dtype, values) in expected["in"].items()}
-        for output, value in zip(keras.tree.flatten(model(inputs, training=False)), expected["out"], strict=True):
+        inputs = {
+            key: tf.constant(np.array(values, dtype), tf.string if "O" in dtype else None)
+            for key, (dtype, values) in expected["in"].items()
+        }
+        for output, value in zip(
+            keras.tree.flatten(model(inputs, training=False)), expected["out"], strict=True
+        ):
             np.testing.assert_allclose(output, value, atol=1e-5, rtol=1e-5, err_msg=str(path))
