@@ -146,7 +146,7 @@ class Checkpoint(ResumingCallback):
         self._finish_writing()
         others = self._others()
         held = [getattr(callback, "best_weights", None) or [] for callback in others]
-        log_state = workers.combine(self.model.log_variables)
+        log_state = [*workers.combine(self.model.log_variables), *(v.numpy() for v in self.run.variables)]
         notes = {
             "config": self._config,
             "identity": self.run.identity,
@@ -213,7 +213,7 @@ class Checkpoint(ResumingCallback):
         state.restore(self.model)
         attachments = iter(state.attachments)
         log_state, *held = (list(itertools.islice(attachments, count)) for count in notes["attached"])
-        assign_all(self.model.log_variables, log_state)
+        assign_all([*self.model.log_variables, *run.variables], log_state)
         spread_logs(self.model.log_variables)
         for callback, attributes, weights in zip(others, notes["callbacks"], held, strict=True):
             vars(callback).update(attributes | ({"best_weights": weights} if weights else {}))

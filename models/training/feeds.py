@@ -14,13 +14,13 @@ import pyarrow as pa
 import tensorflow as tf
 
 from martlet.embeddings import workers
-from martlet.models.core.features import OFFSETS, VALUES
+from martlet.models.core.features import OFFSETS
 from martlet.models.data import Dataset, Loader, as_dataset
 from martlet.models.data.batch import keys_of
 from martlet.models.data.prefetch import prefetch
 from martlet.models.schema import ColumnSchema, Schema, Tags
 from martlet.models.training.distributed import share_out
-from martlet.models.training.runner import Block, to_tensor
+from martlet.models.training.runner import Block, has_no_rows, to_tensor
 from martlet.models.training.steps import SAMPLE_WEIGHT
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class LoaderFeed(Feed):
         if loader.transforms:
             with closing(loader.batches(epoch=number, seed=seed, skip=skip)) as batches:
                 for features, targets in batches:
-                    if loader.global_size > 1 and any(_has_no_rows(*column) for column in features.items()):
+                    if loader.global_size > 1 and any(has_no_rows(*column) for column in features.items()):
                         yield self.stand_in
                         continue
                     yield Block(
@@ -145,10 +145,6 @@ class LockstepFeed(Feed):
 
     def identity(self) -> list[Any]:
         return workers.gather(self._own.identity())
-
-
-def _has_no_rows(key: str, column: Any) -> bool:
-    return not key.endswith(VALUES) and column.shape[0] == int(key.endswith(OFFSETS))
 
 
 def make_feed(

@@ -39,6 +39,7 @@ class Run:
     validates: bool
     callbacks: list[Callback] = field(default_factory=list)
     history: Any = None
+    variables: Sequence[keras.Variable] = ()  # of `pre`, which is no part of the model
     logs_restored: bool = False
 
 
@@ -128,6 +129,7 @@ def fit(
     epochs: range,
     steps_per_epoch: int | None,
     validate: Callable[[int], dict[str, Any]] | None,
+    pre: Any,
 ) -> keras.callbacks.History:
     start = model.position
     carries_on = steps_per_epoch is not None and start.offset < (feed.size or math.inf)
@@ -138,6 +140,7 @@ def fit(
         validate is not None,
         callbacks.callbacks,
         model.history,
+        pre.variables if isinstance(pre, keras.Layer) else (),
     )
     resuming = [callback for callback in callbacks.callbacks if isinstance(callback, ResumingCallback)]
     for callback in resuming:

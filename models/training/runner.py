@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import keras
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
@@ -52,6 +53,12 @@ class Runner:
             return tf.nest.map_structure(lambda rows: rows[:0], output) if self._collect else output
         if block.batch_size is None:
             data = tf.nest.map_structure(to_tensor, block.data)
+            features = keras.utils.unpack_x_y_sample_weight(data)[0]
+            if workers.size() == 1 and any(has_no_rows(*column) for column in features.items()):
+                # A filter may leave such a batch, and oneDNN's products abort the process on it.
+                if self._collect:
+                    raise ValueError("x has a batch with no rows to predict.")
+                return {}
             output = self._step(data) if self._eager else self._single(data)(data)
             return [output] if self._collect else output
         columns = block.data
@@ -110,6 +117,10 @@ class Runner:
         return self._functions.setdefault(
             key, tf.function(loop, autograph=False).get_concrete_function(*specs)
         )
+
+
+def has_no_rows(key: str, column: Any) -> bool:
+    return not key.endswith(VALUES) and column.shape[0] == int(key.endswith(OFFSETS))
 
 
 def _slice(columns: dict[str, tf.Tensor], start: Any, batch_size: Any) -> dict[str, tf.Tensor]:

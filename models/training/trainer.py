@@ -83,7 +83,9 @@ class Trainer(CompiledModel):
             return {f"val_{name}": value for name, value in logs.items()}
 
         runner, span = self._runner("train", options), range(initial_epoch, epochs)
-        return loops.fit(self, runner, feed, listed, span, steps_per_epoch, validate if held_out else None)
+        return loops.fit(
+            self, runner, feed, listed, span, steps_per_epoch, validate if held_out else None, pre
+        )
 
     def evaluate(
         self,

@@ -122,3 +122,26 @@ def test_backup_and_restore_resumes_in_the_middle_of_an_epoch(tmp_path):
 def test_a_misspelt_monitor_is_an_error(tmp_path):
     with pytest.raises(ValueError, match="no 'val_auk'"):
         run(tmp_path, monitor="val_auk")
+
+
+def test_a_random_transform_resumes_too(tmp_path):
+    class Jitter(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.seeds = keras.random.SeedGenerator()
+
+        def call(self, features, targets=None):
+            return features | {
+                "price": features["price"] * keras.random.uniform((), seed=self.seeds)
+            }, targets
+
+    def fit(seed, *extra):
+        keras.utils.set_random_seed(seed)
+        model, callbacks = make("martlet"), [mm.Checkpoint(tmp_path, every_steps=3), *extra]
+        model.fit(rows(), batch_size=50, pre=Jitter(), callbacks=callbacks, verbose=0)
+        return full_state(model)
+
+    expected = fit(0)
+    with pytest.raises(KeyboardInterrupt):
+        fit(0, Crash(4))
+    assert fit(1) == expected

@@ -123,6 +123,16 @@ def test_every_form_of_data_trains_alike(tmp_path):
     )
 
 
+def test_a_batch_with_no_rows_is_passed_over():
+    features, targets = mm.sample_batch(mm.Dataset(rows(), schema=schema()), 8)
+    empty = {name: column[:0] for name, column in features.items()}, targets[:0]
+    model = seeded()
+    model.fit([empty, (features, targets), empty], verbose=0)
+    assert model.tables["user"].step == 1
+    with pytest.raises(ValueError, match="no rows"):
+        model.predict([empty])
+
+
 def test_several_heads_have_merlins_keys_and_a_missing_label_leaves_only_its_own_task():
     model, data = two_heads()
     model.compile("adam", loss_weights={"stars": 0.5}, weighted_metrics={"click": ["auc"]})
