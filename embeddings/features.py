@@ -90,7 +90,8 @@ def lookup(features: Sequence[Feature], training: bool | None = None, concat: bo
 
 
 def _read(matrices: list[list[ops.Bags]], features: Sequence[Feature]) -> list[tf.Tensor]:
-    if internals.in_symbolic_scope():  # Keras wants only shapes.
+    guessed = any(bags.ids.dtype.is_floating for matrix in matrices for bags in matrix)
+    if guessed or internals.in_symbolic_scope():  # Keras wants only shapes.
         return [
             tf.zeros((tf.size(m[0].ids) if m[0].offsets is None else tf.size(m[0].offsets) - 1, _width(m)))
             for m in matrices
@@ -174,7 +175,7 @@ def _bags(feature: Feature, training: bool) -> ops.Bags:
     layer = feature.layer
     name = feature.name or layer.table.name or layer.name
     ids = as_tensor(feature.ids)
-    if not (internals.in_symbolic_scope() and ids.dtype.is_floating):  # Keras's stand-in for any input.
+    if not (ids.dtype.is_floating and internals.guessing_inputs()):
         check_id_dtype(ids.dtype, name)
         ids = ids if ids.dtype in (tf.string, tf.uint64) else tf.cast(ids, tf.int64)
         layer.table.use_key_dtype(ids.dtype.name)

@@ -84,6 +84,11 @@ def callers(kind: type, *functions: str) -> list[Any]:
     return [first for first in firsts if isinstance(first, kind)]
 
 
+def guessing_inputs() -> bool:
+    """Whether Keras is tracing a model on floats for want of a signature, and will not keep the result."""
+    return in_symbolic_scope() or bool(callers(object, "_filter_and_track_resources"))
+
+
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     """The variables that an optimizer was built for."""
     return list(optimizer._trainable_variables) if optimizer.built else []

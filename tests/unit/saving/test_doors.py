@@ -87,6 +87,9 @@ def test_plain_models_export_to_stock_ops_by_every_route(tmp_path):
         model = make(kind)
         train(model)
         model.export(tmp_path / f"{kind}-keras", input_signature=SIGNATURE, verbose=False)
+        if kind == "subclassed":
+            with pytest.raises(ValueError, match="export with a signature"):
+                model.export(tmp_path / "floats", verbose=False)
         de.export(model, tmp_path / f"{kind}-slim", SIGNATURE, include_optimizer=False)
         if kind == "functional":  # For the other, Keras adds a signature of floats, which is refused.
             tf.saved_model.save(model, tmp_path / f"{kind}-tf", tf.function(model.__call__, SIGNATURE))
