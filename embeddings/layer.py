@@ -3,6 +3,7 @@
 import dataclasses
 import random
 import weakref
+from contextlib import closing
 from typing import Any
 
 import keras
@@ -14,6 +15,7 @@ from martlet.embeddings.anchor import Anchor
 from martlet.embeddings.features import Feature, as_tensor, check_combiner, check_id_dtype, lookup
 from martlet.embeddings.limits import Limits
 from martlet.embeddings.optimizers import own_optimizer
+from martlet.embeddings.prefetch import prefetch
 from martlet.embeddings.serving import serving_table
 from martlet.embeddings.state import doors
 from martlet.embeddings.table import Table
@@ -160,10 +162,13 @@ class DynamicEmbedding(internals.ExportAware):
         return super().variables
 
     def save_own_variables(self, store: Any) -> None:
-        doors.write_store(store, doors.TABLE_FRAMES, doors.table_frames(self.table))
+        # HDF5 keeps one thread busy, so another takes the table's part of the work.
+        with closing(prefetch(doors.table_frames(self.table))) as frames:
+            doors.write_store(store, doors.TABLE_FRAMES, frames)
 
     def load_own_variables(self, store: Any) -> None:
-        doors.load_table(self.table, doors.read_store(store, doors.TABLE_FRAMES))
+        with closing(prefetch(doors.read_store(store, doors.TABLE_FRAMES))) as payloads:
+            doors.load_table(self.table, payloads)
         for model in internals.callers(keras.Model, "_load_state")[-1:]:
             doors.expose_to_checkpoints(model)
             # Keras would skip the state of an optimizer that has not taken a step yet.

@@ -28,9 +28,19 @@ def load_table(table: Table, payloads: Iterator[np.ndarray]) -> None:
         raise ValueError(f"Cannot load the saved table: {error}.") from None
 
 
+class _Handover:
+    """An array that nobody else holds, so it can serve as the copy that Keras makes before writing."""
+
+    def __init__(self, array: np.ndarray):
+        self._array = array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return self._array
+
+
 def write_store(store: Any, prefix: str, frames: Iterable[np.ndarray]) -> None:
     for number, frame in enumerate(frames):
-        store[f"{prefix}{number}"] = frame
+        store[f"{prefix}{number}"] = _Handover(frame)
 
 
 def read_store(store: Any, prefix: str) -> Iterator[np.ndarray]:

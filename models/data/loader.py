@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from martlet.embeddings.prefetch import prefetch
 from martlet.models.data.batch import Arrays, keys_of, slice_arrays, to_tensors
 from martlet.models.data.dataset import as_dataset
 from martlet.models.data.encoded import EncodedRows, take
-from martlet.models.data.prefetch import prefetch
 from martlet.models.data.sources import first_rows, later_rows, rebatch
 from martlet.models.schema import Schema, Tags, as_schema
 

@@ -14,10 +14,10 @@ import pyarrow as pa
 import tensorflow as tf
 
 from martlet.embeddings import workers
+from martlet.embeddings.prefetch import prefetch
 from martlet.models.core.features import OFFSETS
 from martlet.models.data import Dataset, Loader, as_dataset
 from martlet.models.data.batch import keys_of
-from martlet.models.data.prefetch import prefetch
 from martlet.models.schema import ColumnSchema, Schema, Tags
 from martlet.models.training.distributed import share_out
 from martlet.models.training.runner import Block, has_no_rows, to_tensor

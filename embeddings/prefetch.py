@@ -1,5 +1,6 @@
 """Runs an iterator ahead of its consumer."""
 
+import contextvars
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator
@@ -12,10 +13,11 @@ T = TypeVar("T")
 def prefetch(items: Iterator[T], ahead: int = 2) -> Generator[T, None, None]:
     """Give the items, made on a thread that ends when the result is exhausted, closed or dropped."""
     pool = ThreadPoolExecutor(1, thread_name_prefix="martlet-loader")
+    in_context = contextvars.copy_context().run  # So that the items move the caller's progress bar.
     try:
-        coming = deque(pool.submit(next, items, None) for _ in range(ahead))
+        coming = deque(pool.submit(in_context, next, items, None) for _ in range(ahead))
         while (item := coming.popleft().result()) is not None:
-            coming.append(pool.submit(next, items, None))
+            coming.append(pool.submit(in_context, next, items, None))
             yield item
     finally:
         # The garbage collector may close this on the pool's own thread, which cannot wait for itself.
