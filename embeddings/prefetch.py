@@ -13,11 +13,15 @@ T = TypeVar("T")
 def prefetch(items: Iterator[T], ahead: int = 2) -> Generator[T, None, None]:
     """Give the items, made on a thread that ends when the result is exhausted, closed or dropped."""
     pool = ThreadPoolExecutor(1, thread_name_prefix="martlet-loader")
-    in_context = contextvars.copy_context().run  # So that the items move the caller's progress bar.
+    context = contextvars.copy_context()  # So that the items move the caller's progress bar.
+
+    def take() -> T | None:
+        return context.run(lambda: next(items, None))
+
     try:
-        coming = deque(pool.submit(in_context, next, items, None) for _ in range(ahead))
+        coming = deque(pool.submit(take) for _ in range(ahead))
         while (item := coming.popleft().result()) is not None:
-            coming.append(pool.submit(in_context, next, items, None))
+            coming.append(pool.submit(take))
             yield item
     finally:
         # The garbage collector may close this on the pool's own thread, which cannot wait for itself.
