@@ -97,13 +97,37 @@ def all_to_all(post: Sequence[tf.Tensor], name: str) -> tf.Tensor:
     return _horovod().alltoall(messages, splits, name=f"martlet_{name}", ignore_name_scope=True)[0]
 
 
+def _unscoped() -> contextlib.AbstractContextManager:
+    """Horovod pairs ops by the last part of their names, which is unique only outside any scope."""
+    return tf.compat.v1.get_default_graph().name_scope(None)
+
+
+def union(keys: tf.Tensor) -> tf.Tensor:
+    """The distinct keys among all workers' vectors of them. An idle worker's are left out."""
+    keys = tf.unique(keys).y
+    if size() == 1:
+        return keys
+
+    def joined(values: tf.Tensor, name: str) -> tf.Tensor:
+        with tf.device("CPU"), _unscoped():
+            return _horovod().allgather(values, name=f"martlet_union_{name}", ignore_name_scope=True)
+
+    keys = keys[: tf.size(keys) * tf.cast(activity(), tf.int32)]
+    if keys.dtype != tf.string:
+        return tf.unique(tf.bitcast(joined(tf.bitcast(keys, tf.int64), "keys"), keys.dtype)).y
+    lengths = joined(tf.strings.length(keys), "lengths")  # Horovod carries only numbers.
+    codes = joined(tf.io.decode_raw(tf.strings.reduce_join(keys), tf.uint8), "text")
+    text = tf.strings.reduce_join(tf.gather([bytes([code]) for code in range(256)], tf.cast(codes, tf.int32)))
+    return tf.unique(tf.strings.substr(text, tf.cumsum(lengths, exclusive=True), lengths)).y
+
+
 def add_up(tensors: Sequence[Any], name: str, dtype: tf.DType = tf.float32) -> list[tf.Tensor]:
     """The sum of each tensor over the workers. They travel as one vector of `dtype`."""
     tensors = [tf.convert_to_tensor(tensor) for tensor in tensors]
     if size() == 1 or not tensors:
         return tensors
     hvd = _horovod()
-    with tf.device("CPU"):  # Scopes are left out of names: one worker may be in a loop, and another not.
+    with tf.device("CPU"), _unscoped():
         joined = tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], 0)
         total = hvd.allreduce(
             tf.stop_gradient(joined), op=hvd.Sum, name=f"martlet_sum_of_{name}", ignore_name_scope=True
@@ -138,6 +162,11 @@ def gather(value: T, channel: str = "values") -> list[T]:
             ) from error
         pickles = io.BytesIO(data.numpy())
     return [pickle.load(pickles) for _ in range(size())]
+
+
+def agree(describe: Callable[[], Any]) -> bool:
+    """Whether `describe` gives the same on every worker. A lone worker does not call it."""
+    return size() == 1 or len(set(gather(describe()))) == 1
 
 
 def from_first(value: T) -> T:

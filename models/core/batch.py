@@ -46,6 +46,17 @@ class BatchContext:
         _local.batch = self._outer
 
 
+def as_batch_sum(penalty: tf.Tensor) -> tf.Tensor:
+    """Mark a penalty as a sum over the batch's rows, so that workers add theirs and do not average them."""
+    penalty.martlet_batch_sum = True
+    return penalty
+
+
+def is_batch_sum(penalty: Any) -> bool:
+    """Return whether `as_batch_sum` marked it."""
+    return hasattr(penalty, "martlet_batch_sum")
+
+
 def current_batch() -> BatchContext | None:
     """Return the batch of the running train or test step, or None in prediction."""
     return getattr(_local, "batch", None)

@@ -1,7 +1,10 @@
 """Writes rows as Parquet, all or nothing."""
 
+import contextlib
+import errno
 import itertools
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -43,9 +46,21 @@ def write_parquet(groups: Iterator[pa.Table], path: Path, schema: Schema | None)
                 _write_file(itertools.chain([head], rest), new / f"part_{index}.parquet", types)
             if schema is not None:
                 write_schema(schema, new)
-            if path.exists():
-                path.rename(Path(scratch, "old"))
-        new.replace(path)
+        _swap_in(new, path, Path(scratch, "old"))
+
+
+def _swap_in(new: Path, path: Path, old: Path) -> None:
+    # Workers that run the same script all write here. Whichever comes last replaces the others' copy.
+    while True:
+        try:
+            new.replace(path)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        shutil.rmtree(old, ignore_errors=True)
+        with contextlib.suppress(FileNotFoundError):
+            path.rename(old)
 
 
 def _write_file(groups: Iterator[pa.Table], path: Path, types: pa.Schema) -> None:

@@ -188,7 +188,7 @@ def split_embeddings_on_size(
     small: list[EmbeddingTable] = []
     for table in walk(embeddings):
         if isinstance(table, EmbeddingTable):
-            size = max([len(table.table), *(column.cardinality or 0 for column in table.schema)])
+            size = max([table.input_dim, *(column.cardinality or 0 for column in table.schema)])
             (large if size >= threshold else small).append(table)
     return large, small
 

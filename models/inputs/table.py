@@ -8,8 +8,10 @@ import pandas as pd
 import tensorflow as tf
 
 import martlet.embeddings as de
+from martlet.embeddings import workers
 from martlet.embeddings.features import as_tensor
 from martlet.models.core import call_layer, current_batch, decode_config, encode_config
+from martlet.models.core.batch import as_batch_sum
 from martlet.models.core.config import layer_name, register
 from martlet.models.core.features import concat, prepare_features, read_column
 from martlet.models.data import Dataset
@@ -96,7 +98,7 @@ class EmbeddingTable(de.DynamicEmbedding):
     @property
     def input_dim(self) -> int:
         """The number of keys so far."""
-        return len(self.table)
+        return sum(workers.gather(len(self.table)))
 
     @property
     def col_schema(self) -> ColumnSchema:
@@ -115,8 +117,8 @@ class EmbeddingTable(de.DynamicEmbedding):
         self.schema = columns
 
     def to_df(self) -> pd.DataFrame:
-        """Return the rows, indexed by key."""
-        return self.table.to_df()
+        """Return the rows, indexed by key. With several workers, each must call this, and gets all."""
+        return de.gather_table(self.table).to_df()
 
     def to_dataset(self) -> Dataset:
         """Return the rows as a `Dataset`, with the keys in its first column."""
@@ -223,7 +225,7 @@ def embed(reads: Sequence[Read], training: bool | None, joined: bool = False, ow
 def _penalize_outputs(table: EmbeddingTable, rows: Any, own_call: bool) -> None:
     values = tf.cast(_flat(rows), tf.float32)
     if table.l2_batch_regularization_factor:
-        table.add_loss(table.l2_batch_regularization_factor * tf.reduce_sum(tf.square(values)))
+        table.add_loss(as_batch_sum(table.l2_batch_regularization_factor * tf.reduce_sum(tf.square(values))))
     # When the table itself is called, Keras applies this one.
     if table.activity_regularizer is not None and not own_call:
         count = rows.nrows() if isinstance(rows, tf.RaggedTensor) else tf.shape(rows)[0]
@@ -241,7 +243,9 @@ def _penalize_rows(reads: Sequence[Read], training: bool | None) -> None:
             ids_by_table.setdefault(id(table), (table, []))[1].append(keys)
     if ids_by_table:
         tables = list(ids_by_table.values())
-        lookups = [de.Feature(table, tf.unique(tf.concat(ids, 0)).y, counted=False) for table, ids in tables]
+        lookups = [
+            de.Feature(table, workers.union(tf.concat(ids, 0)), counted=False) for table, ids in tables
+        ]
         for (table, _), rows in zip(tables, de.lookup(lookups, training=training), strict=True):
             table.add_loss(table.embeddings_regularizer(tf.cast(rows, tf.float32)))
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 import martlet.embeddings as de
-from martlet.embeddings import internals, serving, workers
+from martlet.embeddings import internals, serving
 from martlet.models.core.config import decode_config, encode_config, register
 from martlet.models.data import Dataset
 from martlet.models.data.encoding import encode
@@ -31,11 +31,14 @@ def encoded_tables(dataset: Dataset, columns: Schema) -> Iterator[pa.Table]:
 
 
 class Snapshot:
-    """A table's sorted keys and their rows at one version. `derived` holds what others build from them."""
+    """A table's sorted keys and their rows at one version. `derived` holds what others build from them.
+
+    With several workers, all make one together, and each holds the whole table.
+    """
 
     def __init__(self, table: de.Table) -> None:
         self.version = table.version
-        records = table.records("rows")
+        records = de.gather_table(table).records("rows")
         self.keys = records["keys"].astype(
             object if table.key_dtype == "string" else table.key_dtype or "int64"
         )
@@ -82,27 +85,14 @@ class SortedRows(internals.ExportAware):
         """Return the table as it is now."""
         snapshot = self._cache.snapshot
         if snapshot is None or snapshot.version != self.table.version:
-            if self.table.workers > 1 and self.table.step:
-                raise ValueError(
-                    f"Scoring all of table {self.table.name!r} needs it whole, but the workers share it. "
-                    "Save the model, and load it in one process."
-                )
             snapshot = self._cache.snapshot = Snapshot(self.table)
         return snapshot
 
     def assign(self, keys: np.ndarray, rows: np.ndarray) -> None:
         """Replace the table's contents, at once or not at all."""
-
-        def filled() -> de.Table:
-            fresh = de.Table(self.table.dim, "zeros", 0, self.table.key_dtype, self.table.name)
-            fresh.assign(keys, rows)
-            return fresh
-
-        self.table.replace(filled())
-        if self.table.workers > 1:  # The table keeps only this worker's share, but the snapshot has all.
-            with workers.alone():
-                self._cache.snapshot = Snapshot(filled())
-            self._cache.snapshot.version = self.table.version
+        fresh = de.Table(self.table.dim, "zeros", 0, self.table.key_dtype, self.table.name)
+        fresh.assign(keys, rows)
+        self.table.replace(fresh)
 
     def matrix(self) -> tf.Tensor:
         """Return the rows as they are whenever the step runs."""

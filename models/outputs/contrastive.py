@@ -178,7 +178,7 @@ class ContrastiveOutput(ModelOutput):
         if self.tables and self.tables[0].padding_id is not None:
             pairs = pairs._replace(valid=pairs.valid & ~self.tables[0].is_padding(pairs.ids))
 
-        if self.items is not None and not training and self.items.table.workers == 1:
+        if self.items is not None and not training:
             rows, positions = self.items.matrix(), self.items.positions(pairs.ids)
             logits = tf.matmul(pairs.queries, rows, transpose_b=True)
             logits = with_ranked(logits, rank_in_catalogue(pairs.queries, rows, positions))

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import tensorflow as tf
 
+from martlet.embeddings import workers
 from martlet.models.core import Block
 from martlet.models.core.config import register
 from martlet.models.data import Dataset, unique_by_tag
 from martlet.models.data.batch import MISSING, OFFSETS, keys_of, marks_missing, to_arrays
 from martlet.models.data.encoded import take
-from martlet.models.outputs.catalogue import encoded_tables
+from martlet.models.outputs.catalogue import Snapshot, Transient, encoded_tables
 from martlet.models.outputs.counts import ItemCounts, count_ids
 from martlet.models.outputs.samplers import InBatchSampler, PopularitySampler, as_samplers
 from martlet.models.schema import ColumnSchema, Schema
@@ -35,6 +37,7 @@ class Negatives(Block):
         super().__init__(**kwargs)
         self.samplers = as_samplers(samplers)
         self.counts = ItemCounts.of_column(column)
+        self._observed = Transient(ids=None, features=None)
         self.built = True
 
     @property
@@ -49,7 +52,9 @@ class Negatives(Block):
 
     def observe(self, dataset: Dataset, column: ColumnSchema, features: Schema, padding_id: Any) -> None:
         """Count the items in the training rows, and keep the other `features` of those that may be drawn."""
-        counts = count_ids(dataset, column)
+        counts, apart = count_ids(dataset, column), not workers.agree(dataset.fingerprint)
+        if apart:
+            counts = pd.concat(workers.gather(counts)).groupby(level=0).sum()
         counts = counts if padding_id is None else counts[counts.index != padding_id]
         if counts.empty:
             raise ValueError(f"Column {column.name!r} has no id in the training rows.")
@@ -65,9 +70,17 @@ class Negatives(Block):
                 dataset, "drawn", "drawn_id", schema=Schema(c.with_tags("drawn") for c in tagged)
             )
             table = pa.concat_tables(encoded_tables(items, tagged))
-            positions = snapshot.positions(table[column.name].to_numpy())
-            order = np.argsort(positions)[np.count_nonzero(positions < 0) :]
-            snapshot.derived["features"] = take(table.select(features.column_names), order)
+            table = pa.concat_tables(workers.gather(table)) if apart else table
+            positions, order = np.unique(snapshot.positions(table[column.name].to_numpy()), return_index=True)
+            order = order[positions >= 0]
+            self._observed.ids = snapshot.keys
+            self._observed.features = take(table.select(features.column_names), order)
+
+    def _knows_features(self, snapshot: Snapshot) -> bool:
+        """Resuming loads the counts anew. If they are for the same items, the features still hold."""
+        if self._observed.ids is not snapshot.keys and np.array_equal(self._observed.ids, snapshot.keys):
+            self._observed.ids = snapshot.keys
+        return self._observed.ids is snapshot.keys
 
     def draw(self, column: ColumnSchema, features: Schema) -> Draw:
         """Return every sampler's items, as their id column and their other `features`."""
@@ -82,7 +95,7 @@ class Negatives(Block):
 
         def choose(*randomness: np.ndarray) -> list[np.ndarray]:
             snapshot = self.counts.rows.snapshot()
-            if not len(snapshot.keys) or (features and "features" not in snapshot.derived):
+            if not len(snapshot.keys) or (features and not self._knows_features(snapshot)):
                 raise ValueError(
                     "Negatives are drawn from the training rows: call `fit`, or `head.observe(rows)`."
                 )
@@ -90,7 +103,7 @@ class Negatives(Block):
             positions = np.unique(np.concatenate(chosen))
             arrays = {column.name: snapshot.keys[positions]}
             if features:
-                arrays |= to_arrays(take(snapshot.derived["features"], positions), nullable)
+                arrays |= to_arrays(take(self._observed.features, positions), nullable)
             return [np.array(totals, np.float32), *(arrays[key] for key in types)]
 
         tensor_types = [tf.float32, *(tf.as_dtype(dtype) for dtype in types.values())]

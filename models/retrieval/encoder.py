@@ -113,7 +113,7 @@ class Encoder(Model):
                 f"The tower reads {self.input_schema.column_names}, so it needs such a row for "
                 f"each {column.name!r}. `unique_by_tag(data, Tags.ITEM)` makes them from a log."
             )
-        keys = layers[0].table.keys()
+        keys = de.gather_table(layers[0].table).keys()
         if not len(keys):
             raise ValueError(f"The table of {column.name!r} is empty: fit the model first.")
         return pa.table({column.name: keys})

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pyarrow as pa
 
+from martlet.embeddings import workers
 from martlet.models.blocks.mlp import check_count
 from martlet.models.blocks.sequence_transforms import SequenceTransform
 from martlet.models.data import Dataset, Loader
@@ -67,6 +68,11 @@ class Request:
         self.loader.dataset.find_columns(self.columns.column_names)
         if not self.loader.dataset.num_rows:
             raise ValueError("The data has no rows to recommend for.")
+        if not workers.agree(self.loader.dataset.fingerprint):
+            raise ValueError(
+                "A top-k model needs the same rows on every worker. For rows of its own, a worker loads the "
+                "saved model inside `de.workers.alone()`."
+            )
 
     def parts(self, also: list[ColumnSchema] | None) -> Iterator[Part]:
         """Give the results, beside the columns that they need and those in `also`, or with None all."""
@@ -76,7 +82,7 @@ class Request:
         read = None if also is None or loader.transforms or self.pre is not None else columns.column_names
         size = int(np.clip(_MOST_RESULTS // self.depth, 1, _MOST_ROWS))
         progress = keras.utils.Progbar(
-            loader.dataset.num_rows, verbose=int(bool(self.verbose)), unit_name="row"
+            loader.dataset.num_rows, verbose=int(bool(self.verbose) and not workers.rank()), unit_name="row"
         )
         for table in Dataset(loader.dataset, own_schema or columns).batches(size, read):
             if top.index.rows.table.version != self.candidates.version:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+import martlet.embeddings as de
 from martlet.models.core import ParallelBlock, walk
 from martlet.models.data import as_dataset, sample_arrays
 from martlet.models.data.batch import VALUES
@@ -103,7 +104,7 @@ def tuning_vectors(encoder: Encoder, queries: Any) -> np.ndarray:
         )
     arrays = sample_arrays(encoder.input_schema, TUNING_QUERIES)
     for layer in walk(encoder):
-        if isinstance(layer, EmbeddingTable) and len(keys := layer.table.keys()):
+        if isinstance(layer, EmbeddingTable) and len(keys := de.gather_table(layer.table).keys()):
             for name in (column.name + VALUES * column.is_list for column in layer.schema):
                 if name in arrays:
                     arrays[name] = rng.choice(keys, len(arrays[name])).astype(arrays[name].dtype)

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from martlet.embeddings import workers
 from martlet.models.blocks.mlp import check_count
 from martlet.models.blocks.sequence_transforms import SequencePredictLast, SequenceTransform
 from martlet.models.core import decode_config, encode_config, walk
@@ -68,8 +67,6 @@ class TopKEncoder(Model):
         if target is None or isinstance(target, str):
             target = find_item_id(schema, target, candidates)
         if not restored:
-            if workers.size() > 1:
-                raise ValueError("A top-k model is made in one process: save the model, and load it there.")
             dim = query_encoder(query_encoder.get_sample_inputs()).shape[-1]
             topk_layer = CandidateIndex(single(target), dim, k, topk_layer, recall)
         tower = query_encoder if restored else query_encoder.snapshot()
@@ -270,7 +267,7 @@ class TopKEncoder(Model):
         if k is not None and metrics is not None:
             raise ValueError("`k` is for the default metrics. Given `metrics` bring their own.")
         chosen = self._own.metrics if metrics is None and k is None else metrics
-        has_counts = len(self.index.counts.rows.table) > 0
+        has_counts = len(self.index.counts.rows.snapshot().keys) > 0
         chosen = evaluation.as_metrics(
             chosen or evaluation.default_metrics(self.k if k is None else k, has_counts)
         )

@@ -228,6 +228,7 @@ class CompiledModel(SavableModel):
         self._check_ready(f"{phase}_on_batch")
         self.ensure_built()
         distributed.synchronize(self)
+        distributed.gather_catalogues(self, training=phase == "train")
         self.reset_metrics()
         self._runner(phase, options).run(Block(data), 0, 1)
         logs = self.get_metrics_result()

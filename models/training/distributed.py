@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from martlet.embeddings import workers
 from martlet.embeddings.state.model_state import model_variables
+from martlet.models.core import walk
 from martlet.models.data import Loader
+from martlet.models.outputs.catalogue import SortedRows
 
 if TYPE_CHECKING:
     from martlet.models.training.model import Model
@@ -24,6 +26,13 @@ def synchronize(model: "Model") -> None:
             "The workers' schemas differ. Infer the schema from the same data on each, or load it."
         )
     workers.broadcast([*model_variables(model), *(model.optimizer.variables if model.compiled else ())])
+
+
+def gather_catalogues(model: "Model", training: bool) -> None:
+    """Fetch the tables that steps read whole. Waiting for the others inside a step could stall it."""
+    for layer in walk(model) if workers.size() > 1 else ():
+        if isinstance(layer, SortedRows) and (not training or hasattr(layer.layer, "never_learns")):
+            layer.snapshot()
 
 
 def share_out(loader: Loader, purpose: str) -> tuple[Loader, bool]:

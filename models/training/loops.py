@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras.callbacks import Callback
 
 from martlet.embeddings import internals, progress, workers
+from martlet.models.training import distributed
 from martlet.models.training.feeds import Feed
 from martlet.models.training.runner import Block, Runner
 
@@ -162,6 +163,7 @@ def fit(
             model.reset_metrics()
         run.epoch, run.logs_restored, at, own_logs = epoch, False, model.position, {}
         callbacks.on_epoch_begin(epoch)
+        distributed.gather_catalogues(model, training=True)
         while most() > 0:
             began = at.offset
             with closing(feed.blocks(at.seed, at.passes, at.offset)) as blocks:
@@ -222,6 +224,7 @@ def _one_pass(
     done, stride = 0, min(workers.gather(_stride(model, callbacks.callbacks, phase)))
     stop_flag = "stop_evaluating" if phase == "test" else "stop_predicting"
     setattr(model, stop_flag, False)
+    distributed.gather_catalogues(model, training=False)
 
     def most() -> float:
         return 0 if getattr(model, stop_flag) else min(stride, (steps or math.inf) - done)

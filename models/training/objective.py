@@ -1,6 +1,6 @@
 """The losses and metrics of a model's heads, and the logs that they add up to."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -9,7 +9,9 @@ import tensorflow as tf
 
 from martlet.embeddings import workers
 from martlet.models.core import Scored
+from martlet.models.core.batch import is_batch_sum
 from martlet.models.outputs import ModelOutput
+from martlet.models.training import distributed
 
 _MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
 
@@ -118,9 +120,9 @@ class Objective:
             metric.reset_state()
 
     def loss(
-        self, scored: Mapping[str, Scored], penalties: Sequence[Any], shares: Callable | None = None
+        self, scored: Mapping[str, Scored], added: Sequence[Any]
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
-        """The batch's loss, its parts for `record`, and with `shares` this worker's weight among all."""
+        """The batch's loss, its parts for `record`, and among several workers this one's weight."""
         if silent := [task.name for task in self.tasks if task.name not in scored]:
             raise ValueError(f"The heads {silent} are in the model, but it never calls them.")
         losses, counts = map(
@@ -130,17 +132,21 @@ class Objective:
             loss if task.weight == 1 else task.weight * loss
             for task, loss in zip(self.tasks, losses, strict=True)
         ]
-        penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in penalties]
+        penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for penalty in added]
         weights, share = tf.stack([*counts, tf.add_n(counts)]), None
-        if workers.size() > 1:
-            weights *= workers.activity()
-        if shares is None:
+        if workers.size() == 1:
             total = tf.add_n(terms + penalties)
-        else:
-            *by_head, share = tf.unstack(shares(weights))
-            summed = [task.loss.reduction not in _MEANS for task in self.tasks]
+        else:  # The mean of these totals over the workers is the loss of all their rows.
+            weights *= workers.activity()
+            *by_head, share = tf.unstack(distributed.shares(weights))
+            of_sums = workers.size() * workers.activity()
             factors = [
-                workers.size() * workers.activity() if s else f for s, f in zip(summed, by_head, strict=True)
+                factor if task.loss.reduction in _MEANS else of_sums
+                for task, factor in zip(self.tasks, by_head, strict=True)
+            ]
+            penalties = [
+                penalty * tf.math.divide_no_nan(of_sums, share) if is_batch_sum(given) else penalty
+                for penalty, given in zip(penalties, added, strict=True)
             ]
             total = tf.add_n([*map(tf.multiply, terms, factors), *(share * x for x in penalties)])
         self._latest.assign(total)

@@ -87,9 +87,7 @@ def train_step(model: "Model", data: Any, options: StepOptions) -> None:
     before = [tf.identity(statistic.value) for statistic in statistics]
     with TableTape() as tape:
         scored = _score(model, data, options, training=True)
-        loss, parts, share = objective.loss(
-            scored, model.losses, distributed.shares if workers.size() > 1 else None
-        )
+        loss, parts, share = objective.loss(scored, model.losses)
         scaled_loss = optimizer.scale_loss(loss)
     pairs, tables = tape.gradients(scaled_loss, model.trainable_variables)
     if share is not None:

@@ -117,7 +117,8 @@ void put_pending(Table& table, const Columns& columns) {
   std::vector<uint8_t> marks;
   for (size_t i = 0; i < columns.size; ++i) {
     counts.push_back(columns.counters[i].count);
-    marks.push_back(is_own(table, given.keys, i) ? given.keys.mark(i) : kPadding);
+    const bool derived = given.keys.mark(i) == kDefault && table.settings().workers <= 1;  // by Upkeep
+    marks.push_back(is_own(table, given.keys, i) && !derived ? given.keys.mark(i) : kPadding);
   }
   given.keys.marks = marks.data();
   std::vector<GradientSource> sources;
@@ -136,13 +137,26 @@ Snapshot::Snapshot(std::shared_ptr<Table> table, bool changes) : table_(std::mov
   preserved_.resize(end_);
   if (changes) removals_ = table_->removals();
   if (table_->waiting) waiting_ = std::make_unique<Snapshot>(table_->waiting, changes);
+  copy_pending();
+  table_->snapshots.push_back(this);
+}
+
+void Snapshot::copy_pending() {
+  // Workers hold the default row's gradient, the sum of those of keys without a row. A save of one
+  // worker states it too, because a shard that loads the save cannot tell which other keys have rows.
+  const bool derives_default = table_->waiting && settings_.workers <= 1;
+  std::vector<float> of_default;
   for (GradientPart& part : table_->pending) {
     const Keys keys = part.keys();
-    for (size_t i = 0; i < keys.size; ++i)
+    table_->visit(keys, 0, keys.size, [&](size_t i, uint32_t, Record* record) {
       pending_.push_back({keys.bits[i], keys.mark(i), {part.count(i), 0, 0},
                           std::string(keys.text ? keys.text[i] : ""), {part.row(i), part.row(i + 1)}});
+      if (!derives_default || record || keys.mark(i) != kKey) return;
+      of_default.resize(settings_.dim);
+      for (int j = 0; j < settings_.dim; ++j) of_default[j] += part.row(i)[j];
+    });
   }
-  table_->snapshots.push_back(this);
+  if (!of_default.empty()) pending_.push_back({0, kDefault, {}, "", std::move(of_default)});
 }
 
 Snapshot::~Snapshot() {

@@ -72,6 +72,7 @@ class Snapshot {
   void emit(Columns& out, size_t at, uint64_t bits, Mark mark, const Counters& counters,
             std::string_view text, const float* row, const float* slots, int slot_width);
   void read_removed(Columns& out);
+  void copy_pending();
   void drain(std::deque<Copy>& copies, Columns& out, size_t filled);
 
   std::shared_ptr<Table> table_;

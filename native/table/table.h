@@ -145,7 +145,7 @@ inline void Table::visit(const Keys keys, size_t first, size_t count, Visit visi
   const size_t row_end = sizeof(Record) + row_floats_ * sizeof(float) - 1;
   uint64_t hashes[kRing];
   uint32_t numbers[kRing];
-  Record* records[kRing];
+  Record* records[kRing] = {};
   for (size_t at = 0; at < count + 2 * kLead; ++at) {
     if (at < count) {
       const uint64_t hash = hashes[at % kRing] = mix(keys.bits[first + at]);

@@ -137,17 +137,72 @@ def different_callbacks_and_data():
     return {"history": history.history, "state": model_state(model), "predictions": predictions}
 
 
+def penalized():
+    """One penalty is a sum over the batch, and the other is on its distinct keys."""
+    penalties = {"l2_batch_regularization_factor": 0.01, "embeddings_regularizer": keras.regularizers.L2(0.1)}
+    model = ranker(keras.optimizers.SGD(0.3), **penalties)
+    history = fit(model, rows(0), validation_data=rows(1, GLOBAL_BATCH + 3))
+    return {"history": history, "state": model_state(model)}
+
+
+def accumulating():
+    """It stops with one batch's gradients pending, some of them for the default row."""
+    model = ranker(keras.optimizers.SGD(0.5, gradient_accumulation_steps=3), min_count=2)
+    fit(model, rows(0, 4 * GLOBAL_BATCH))
+    return model
+
+
+def accumulated_on(path):
+    model = mm.Model.load(path)
+    fit(model, rows(1, 2 * GLOBAL_BATCH))
+    return model_state(model)
+
+
+def catalogue():
+    return rows(0)[["item", "genres"]].drop_duplicates("item")
+
+
+def recommendations(model, items=None):
+    top = model.to_top_k_encoder(items, k=5)
+    return top, {
+        "ids": top.predict(rows(1), exclude=rows(0)).identifiers.tolist(),
+        "metrics": top.evaluate(rows(0), return_dict=True),
+    }
+
+
 def retriever(folder):
     """In-batch negatives are each worker's own, so this is compared with its own save."""
-    schema = mm.Schema.infer(rows(0)[["user", "item"]], user_id="user", item_id="item")
-    model = mm.TwoTowerModel(schema, query_tower=mm.MLPBlock([4]))
+    schema = mm.Schema.infer(
+        rows(0)[["user", "item", "genres"]], user_id="user", item_id="item", item=["genres"]
+    )
+    model = mm.TwoTowerModel(schema, query_tower=mm.MLPBlock([4]), samplers=["in-batch", "uniform"])
     model.compile("adam")
-    fit(model, rows(0))
+    fit(model, rows(workers.rank()))
     model.save(folder / "towers.martlet")
-    state = model_state(model)
+    top, results = recommendations(model, catalogue())
+    top.export(folder / "top")
+    mm.Model.load(folder / "top").batch_predict(rows(1)[["user"]]).to_parquet(folder / "recommended")
     with workers.alone():
-        top = mm.Model.load(folder / "towers.martlet").to_top_k_encoder(rows(0)[["item"]].drop_duplicates())
-        return {"ids": top.predict(rows(1))[1].tolist(), "state": state}
+        alone = recommendations(mm.Model.load(folder / "towers.martlet"), catalogue())[1]
+    return results | {
+        "alone": alone,
+        "counts": model.last.negatives.counts.to_series().to_dict(),
+        "own rows": error_of(lambda: top.predict(rows(workers.rank()))),
+    }
+
+
+def tied_head():
+    """Every worker draws the same negatives, so this matches one worker."""
+    keras.utils.set_random_seed(workers.rank())
+    schema = mm.Schema.infer(rows(0)[["user", "item"]], user_id="user", item_id="item")
+    model = mm.YoutubeDNNRetrievalModel(schema, top_block=mm.MLPBlock([4], "tanh"), num_sampled=20)
+    model.compile(keras.optimizers.Adagrad(0.3))
+    history = fit(model, rows(0), epochs=2, validation_data=rows(1))
+    return recommendations(model)[1] | {
+        "validation": {name: values for name, values in history.items() if name.startswith("val_")},
+        "scores": model.predict(rows(1)),
+        "vectors": model.candidate_embeddings().compute(),
+    }
 
 
 def refusals(model, folder):
@@ -185,6 +240,10 @@ def on_two(folder):
     results["one row"] = plain.fit(plain_batches(1), shuffle=False, verbose=0) and model_state(plain)
     results["own data"] = different_callbacks_and_data()
     results["retriever"] = retriever(folder)
+    results["tied head"] = tied_head()
+    results["penalized"] = penalized()
+    accumulating().save(folder / "pending on two.martlet")
+    results["accumulated"] = accumulated_on(folder / "pending on one.martlet")
     results["refusals"] = refusals(model, folder)
     report(folder, "two", results)
     long_run(folder / "run", Killer(folder / "run" / "checkpoint-00000002.martlet"))

@@ -1,4 +1,6 @@
 import keras
+import numpy as np
+import pandas as pd
 import pytest
 from support.doors import make, rows
 from support.state import full_state
@@ -145,3 +147,20 @@ def test_a_random_transform_resumes_too(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         fit(0, Crash(4))
     assert fit(1) == expected
+
+
+def test_towers_resume_drawing_negatives_with_their_features(tmp_path):
+    frame = pd.DataFrame({"user": np.arange(200) % 17, "item": np.arange(200) % 23})
+    frame["kind"] = "k" + (frame["item"] % 5).astype(str)
+    schema = mm.Schema.infer(frame, user_id="user", item_id="item", item=["kind"])
+
+    def train(folder, *extra):
+        keras.utils.set_random_seed(0)
+        model = mm.TwoTowerModel(schema, query_tower=mm.MLPBlock([4]), samplers="uniform")
+        model.compile("adam")
+        model.fit(frame, batch_size=50, epochs=2, verbose=0, callbacks=[mm.Checkpoint(folder, 1, 3), *extra])
+        return full_state(model)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "resumed", Crash(5))
+    assert train(tmp_path / "resumed") == train(tmp_path / "whole")

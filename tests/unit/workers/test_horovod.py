@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from support import worker_jobs as jobs
 from support.launching import LOOPBACK, require_horovod
@@ -46,6 +47,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def killed_job(folder):
+    jobs.accumulating().save(folder / "pending on one.martlet")
     return launch("two", 2, folder)
 
 
@@ -66,9 +68,9 @@ def one():
     return jobs.trained_ranker()[1]
 
 
-def assert_same_logs(found, expected, names=None):
+def assert_same_logs(found, expected):
     assert found.keys() == expected.keys()
-    for name in names or found.keys() - {"val_loss_batch", "loss_batch"}:
+    for name in found:
         np.testing.assert_allclose(found[name], expected[name], atol=1e-4, err_msg=name)
 
 
@@ -134,10 +136,40 @@ def test_deltas_pickles_and_further_training_agree_on_any_number(two, three, fol
     assert_close(three[0]["trained on"], expected)
 
 
-def test_towers_train_on_workers_and_one_alone_searches_all_candidates(two, folder):
-    model = mm.Model.load(folder / "towers.martlet")
-    ids = model.to_top_k_encoder(jobs.rows(0)[["item"]].drop_duplicates()).predict(jobs.rows(1))[1]
-    assert two[0]["retriever"] == two[1]["retriever"] == {"ids": ids.tolist(), "state": model_state(model)}
+def test_penalties_are_those_of_the_whole_batch(two):
+    expected = jobs.penalized()
+    for worker in two:
+        assert_close(worker["penalized"]["state"], expected["state"])
+        assert_same_logs(worker["penalized"]["history"], expected["history"])
+
+
+def test_pending_gradients_move_between_one_worker_and_two(two, folder):
+    expected = jobs.accumulated_on(folder / "pending on one.martlet")
+    assert_close(jobs.accumulated_on(folder / "pending on two.martlet"), expected)
+    for worker in two:
+        assert_close(worker["accumulated"], expected)
+
+
+def test_towers_recommend_on_workers_as_in_one_process(two, folder):
+    top, expected = jobs.recommendations(mm.Model.load(folder / "towers.martlet"), jobs.catalogue())
+    counts = pd.concat([jobs.rows(0), jobs.rows(1)]).item.value_counts().to_dict()
+    for found in (worker["retriever"] for worker in two):
+        assert found["ids"] == found["alone"]["ids"] == expected["ids"]
+        assert found["metrics"] == pytest.approx(expected["metrics"])
+        assert found["counts"] == counts
+        assert "the same rows on every worker" in found["own rows"]
+    ids = top.predict(jobs.rows(1)).identifiers
+    np.testing.assert_equal(mm.Model.load(folder / "top").predict(jobs.rows(1)).identifiers, ids)
+    assert mm.Dataset(folder / "recommended").compute()["id_0"].tolist() == ids[:, 0].tolist()
+
+
+def test_a_tied_head_scores_the_whole_catalogue_on_workers(two):
+    expected = jobs.tied_head()
+    for found in (worker["tied head"] for worker in two):
+        assert_same_logs(found["validation"], expected["validation"])
+        np.testing.assert_allclose(found["scores"], expected["scores"], atol=1e-4)
+        pd.testing.assert_frame_equal(found["vectors"], expected["vectors"], atol=1e-4)
+        assert np.mean(np.equal(found["ids"], expected["ids"])) > 0.98  # Near ties may fall either way.
 
 
 def test_the_export_serves_with_only_tensorflow(two, folder):
