@@ -12,31 +12,37 @@
 #include <thread>
 
 namespace martlet {
-namespace {
-
-constexpr size_t kWorkPerThread = 2048;
-constexpr std::chrono::microseconds kPatience(200);
 
 struct Job {
-  const std::function<void(size_t)>* task;
+  std::function<void(size_t)> task;
   size_t count;
   std::fenv_t rounding;  // Shared, so that a result does not depend on which thread computed it.
-  std::atomic<size_t> taken{0}, from_end{0}, done{0};
+  std::atomic<size_t> taken{0}, from_front{0}, from_end{0}, done{0};
   std::atomic<bool> failed{false};
   std::exception_ptr error;
 
-  // The caller starts at the front and helpers at the end, so that from op to op a thread tends to
+  // Callers start at the front and helpers at the end, so that from op to op a thread tends to
   // meet the same tables and rows, which are still in its cache.
   void work(bool is_caller) {
-    for (size_t next = 0; taken++ < count; ++done) {
+    if (taken >= count) return;
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&rounding);
+    for (; taken++ < count; ++done) {
       try {
-        (*task)(is_caller ? next++ : count - ++from_end);
+        task(is_caller ? from_front++ : count - ++from_end);
       } catch (...) {
         if (!failed.exchange(true)) error = std::current_exception();
       }
     }
+    std::fesetenv(&own);
   }
 };
+
+namespace {
+
+constexpr size_t kWorkPerThread = 2048;
+constexpr std::chrono::microseconds kPatience(200);
 
 class Pool {
  public:
@@ -65,7 +71,6 @@ class Pool {
       --places_;
       std::shared_ptr<Job> job = job_;
       lock.unlock();
-      std::fesetenv(&job->rounding);
       job->work(false);
     }
   }
@@ -84,21 +89,25 @@ std::atomic<int> threads{1};
 int thread_count() { return threads; }
 void set_thread_count(int count) { threads = std::max(count, 1); }
 
-void parallel_for(size_t count, size_t work, const std::function<void(size_t)>& task) {
+std::shared_ptr<Job> start(size_t count, size_t work, std::function<void(size_t)> task) {
   const size_t width = std::min({count, work / kWorkPerThread, size_t(thread_count())});
   if (width < 2) {
     for (size_t i = 0; i < count; ++i) task(i);
-    return;
+    return nullptr;
   }
   static Pool* pool = new Pool;  // Never destroyed: its threads outlive static destructors.
   auto job = std::make_shared<Job>();
-  job->task = &task;
+  job->task = std::move(task);
   job->count = count;
   std::fegetenv(&job->rounding);
   pool->offer(job, int(width) - 1);
-  job->work(true);
-  while (job->done < count) std::this_thread::yield();
-  if (job->failed) std::rethrow_exception(job->error);
+  return job;
+}
+
+void finish(Job& job) {
+  job.work(true);
+  while (job.done < job.count) std::this_thread::yield();
+  if (job.failed) std::rethrow_exception(job.error);
 }
 
 }  // namespace martlet

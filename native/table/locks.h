@@ -11,10 +11,10 @@ namespace martlet {
 
 // Always taken in the order of the tables' addresses, so that two ops cannot deadlock.
 template <template <class> class Lock>
-std::vector<Lock<std::shared_mutex>> lock_all(std::vector<const Table*> tables) {
+std::vector<Lock<TableMutex>> lock_all(std::vector<const Table*> tables) {
   std::sort(tables.begin(), tables.end());
   tables.erase(std::unique(tables.begin(), tables.end()), tables.end());
-  std::vector<Lock<std::shared_mutex>> locks;
+  std::vector<Lock<TableMutex>> locks;
   locks.reserve(tables.size());
   for (const Table* table : tables) locks.emplace_back(table->mutex);
   return locks;

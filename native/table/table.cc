@@ -46,6 +46,7 @@ Table::Table(const Settings& settings) : settings_(checked(settings)), records_(
 }
 
 Table::~Table() {
+  std::unique_lock lock(mutex);  // An update may still be writing.
   if (!settings_.has_text) return;
   for (uint32_t number = kFirstKeyRecord; number < end_; ++number) delete[] text_of(record(number)).data;
 }

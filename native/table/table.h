@@ -3,13 +3,13 @@
 
 #include <array>
 #include <memory>
-#include <shared_mutex>
 #include <vector>
 
 #include "table/eviction.h"
 #include "table/gradients.h"
 #include "table/index.h"
 #include "table/initializer.h"
+#include "table/mutex.h"
 #include "table/records.h"
 #include "table/removals.h"
 #include "table/rule.h"
@@ -106,7 +106,7 @@ class Table {
   void use_algorithm(int32_t algorithm, float initial_accumulator);
   void count_step() { ++settings_.step, ++settings_.slot_step; }
 
-  mutable std::shared_mutex mutex;
+  mutable TableMutex mutex;
   std::vector<Snapshot*> snapshots;  // open ones, which must see each record before it changes
   Gradients pending;                 // accumulated over steps, and part of the saved state
   std::shared_ptr<Table> waiting;    // with min_count: the counts of keys that have no row yet
@@ -141,7 +141,7 @@ class Table {
 template <class Visit>
 inline void Table::visit(const Keys keys, size_t first, size_t count, Visit visit) const {
   // A pipeline: while one key is visited, later ones' text, records and index slots are on their way.
-  constexpr size_t kLead = 16, kRing = 4 * kLead;
+  constexpr size_t kLead = 32, kRing = 4 * kLead;
   const size_t row_end = sizeof(Record) + row_floats_ * sizeof(float) - 1;
   uint64_t hashes[kRing];
   uint32_t numbers[kRing];
@@ -155,7 +155,7 @@ inline void Table::visit(const Keys keys, size_t first, size_t count, Visit visi
       const uint64_t hash = hashes[k % kRing];
       numbers[k % kRing] = index_[shard_of(hash)].find(hash, [](uint32_t) { return true; });
       Record* likely = records[k % kRing] = record(numbers[k % kRing]);
-      __builtin_prefetch(likely);
+      for (size_t line = 0; line < row_end; line += 64) __builtin_prefetch(reinterpret_cast<char*>(likely) + line);
       __builtin_prefetch(reinterpret_cast<char*>(likely) + row_end);
       if (keys.text) __builtin_prefetch(&text_of(likely));
     }

@@ -21,6 +21,14 @@ struct Task {
   GradientPart& gradients() const { return table().scratch[part]; }
 };
 
+// All that writing a share's records takes. It may run after the op has returned.
+struct Write {
+  Table* table;
+  GradientPart* gradients;
+  Table::Claim* claim;
+  Step step;
+};
+
 size_t key_count(const TableGradients& job) {
   size_t keys = 0;
   for (const GradientSource& source : job.sources) keys += source.bags.keys.size;
@@ -94,18 +102,18 @@ float clip_factor(const Optimizer& optimizer, const Table& table) {
   return 1;
 }
 
-inline void apply_part(Task& task, const Step& step) {
-  Table& table = task.table();
-  GradientPart& gradients = task.gradients();
-  const std::vector<uint32_t>& numbers = task.claim.numbers;
+inline void train_rows(const Write& write) {
+  Table& table = *write.table;
+  GradientPart& gradients = *write.gradients;
+  const std::vector<uint32_t>& numbers = write.claim->numbers;
   const Settings settings = table.settings();
   const size_t bytes = table.stride();
   for (size_t i = 0; i < numbers.size(); ++i) {
-    const char* ahead = reinterpret_cast<char*>(table.record(numbers[std::min(i + 12, numbers.size() - 1)]));
+    const char* ahead = reinterpret_cast<char*>(table.record(numbers[std::min(i + 20, numbers.size() - 1)]));
     for (size_t at = 0; at < std::min<size_t>(bytes + 63, 512); at += 64) __builtin_prefetch(ahead + at, 1);
     if (settings.min_count > 1 && numbers[i] == kDefaultRecord) continue;  // Upkeep trains it once, for all.
     Record* record = table.record(numbers[i]);
-    table.train(record, step, gradients.row(i), task.claim.spare.data());
+    table.train(record, write.step, gradients.row(i), write.claim->spare.data());
     Counters& counters = record->counters;
     counters.changed = settings.clock;
     if (gradients.count(i) == 0) continue;
@@ -114,7 +122,11 @@ inline void apply_part(Task& task, const Step& step) {
   }
 }
 
-void apply_all(std::vector<Task>& tasks, const std::vector<Optimizer>& optimizers, size_t work) {
+void apply_all(std::vector<Task> all, const std::vector<Optimizer>& optimizers, size_t work) {
+  const auto kept = std::make_shared<std::vector<Task>>(std::move(all));
+  std::vector<Task>& tasks = *kept;
+  std::vector<Write> writes;
+  writes.reserve(tasks.size());
   // All that can fail comes first, for every table, so that a step is applied whole or not at all.
   std::vector<Table::Claim*> claims;
   std::vector<std::pair<const Task*, Upkeep>> upkeeps;
@@ -140,12 +152,17 @@ void apply_all(std::vector<Task>& tasks, const std::vector<Optimizer>& optimizer
     if (!task.job->decays) rule.weight_decay = 0;
     return Step(rule, optimizer.rate, clip_factor(optimizer, task.table()), task.table().settings().slot_step);
   };
-  parallel_for(tasks.size(), work, [&](size_t t) {
-    Task& task = tasks[t];
-    const Step step = step_of(task);
-    task.table().create(task.gradients().keys(), task.claim, /*fill=*/true);
-    vectorized([&] { apply_part(task, step); });
+  for (Task& task : tasks) writes.push_back({&task.table(), &task.gradients(), &task.claim, step_of(task)});
+  const auto writing = start(tasks.size(), work, [kept, writes = std::move(writes)](size_t t) {
+    const Write& write = writes[t];
+    write.table->create(write.gradients->keys(), *write.claim, /*fill=*/true);
+    vectorized([&] { train_rows(write); });
   });
+  if (upkeeps.empty()) {  // What follows an update, in Python or on dense weights, leaves cores idle.
+    for (const Task& task : tasks) task.table().mutex.leave(writing);
+    return;
+  }
+  if (writing) finish(*writing);
   parallel_for(upkeeps.size(), work, [&](size_t t) { upkeeps[t].second.finish(step_of(*upkeeps[t].first)); });
 }
 
@@ -168,7 +185,7 @@ bool update(std::vector<TableGradients> batch, std::vector<Optimizer>& optimizer
     if (!std::isfinite(optimizer.squares + optimizer.other_squares + optimizer.rate)) return false;
 
   if (apply)
-    apply_all(tasks, optimizers, work);
+    apply_all(std::move(tasks), optimizers, work);
   else
     for (const TableGradients& job : batch) std::swap(job.table->pending, job.table->scratch);
   return true;

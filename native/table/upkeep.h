@@ -30,7 +30,7 @@ class Upkeep {
 
   Table& table_;
   std::vector<Table::Claim*> claims_;
-  std::unique_lock<std::shared_mutex> waiting_lock_;
+  std::unique_lock<TableMutex> waiting_lock_;
   std::vector<float> default_gradient_;  // empty if no key read the default row
   std::vector<Admitted> admitted_;
   std::vector<uint64_t> waiting_bits_;
