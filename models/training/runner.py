@@ -12,6 +12,8 @@ import tensorflow as tf
 from martlet.embeddings import workers
 from martlet.models.core.features import OFFSETS, VALUES
 
+_OVERLAPPING_BATCHES = 3
+
 
 @dataclass
 class Block:
@@ -107,8 +109,10 @@ class Runner:
                 else tf.zeros(o.shape, o.dtype)
                 for o in outputs
             ]
+            # A batch starts once the one before has run its stateful ops, so predictions can overlap.
+            overlap = _OVERLAPPING_BATCHES if self._collect else 1
             _, results = tf.while_loop(
-                lambda index, _: index < stop, body, (first, start), parallel_iterations=1
+                lambda index, _: index < stop, body, (first, start), parallel_iterations=overlap
             )
             results = [array.concat() for array in results] if self._collect else results
             return tf.nest.pack_sequence_as(step.structured_outputs, results)
