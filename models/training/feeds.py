@@ -20,7 +20,7 @@ from martlet.models.data import Dataset, Loader, as_dataset
 from martlet.models.data.batch import keys_of
 from martlet.models.schema import ColumnSchema, Schema, Tags
 from martlet.models.training.distributed import share_out
-from martlet.models.training.runner import Block, has_no_rows, to_tensor
+from martlet.models.training.runner import Block, Strings, has_no_rows, to_tensor
 from martlet.models.training.steps import SAMPLE_WEIGHT
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class LoaderFeed(Feed):
 
     def __init__(self, loader: Loader, model: "Model", labelled: bool, weights: str | None, pre: Any):
         self.loader, self.size, self._weights = loader, len(loader), weights
-        self._dictionaries: dict[str, tf.Tensor] = {}
+        self._dictionaries: dict[str, Strings] = {}
         self._features = model.input_schema + getattr(pre, "input_schema", None)
         self._labels = model.label_schema if labelled else Schema()
         if pre is not None:  # It may make the labels itself.
@@ -99,8 +99,8 @@ class LoaderFeed(Feed):
         if not isinstance(array, pa.DictionaryArray):
             return to_tensor(array)
         if key not in self._dictionaries:  # A column in memory has one for all its rows.
-            self._dictionaries[key] = to_tensor(array.dictionary)
-        return tf.raw_ops.GatherV2(params=self._dictionaries[key], indices=array.indices.to_numpy(), axis=0)
+            self._dictionaries[key] = Strings(array.dictionary)
+        return self._dictionaries[key].take(array.indices.to_numpy().astype(np.intp))
 
     def _block(self, arrays: dict[str, Any]) -> Block:
         first, batch_size = self._columns.first, self.loader.batch_size

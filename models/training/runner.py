@@ -144,14 +144,24 @@ def _slice(columns: dict[str, tf.Tensor], start: Any, batch_size: Any) -> dict[s
     return batch
 
 
+class Strings:
+    """Makes tensors of Arrow's strings by cutting up their one buffer, without a Python object for each."""
+
+    def __init__(self, strings: pa.Array):
+        _, offsets, text = (strings := strings.cast(pa.large_binary())).buffers()
+        ends = np.frombuffer(offsets, np.int64)[strings.offset : strings.offset + len(strings) + 1]
+        self._text = tf.constant(text[ends[0] : ends[-1]].to_pybytes() if text else b"")
+        self._starts, self._lengths = ends[:-1] - ends[0], np.diff(ends)
+
+    def take(self, rows: np.ndarray | slice) -> tf.Tensor:
+        return tf.raw_ops.Substr(input=self._text, pos=self._starts[rows], len=self._lengths[rows])
+
+
 def to_tensor(value: Any) -> Any:
     if value is None or tf.is_tensor(value) or isinstance(value, tf.RaggedTensor):
         return value
-    if isinstance(value, pa.Array):  # Strings, cut from their one buffer without a Python object for each.
-        _, offsets, text = (value := value.cast(pa.large_binary())).buffers()
-        ends = np.frombuffer(offsets, np.int64)[value.offset : value.offset + len(value) + 1]
-        whole = tf.constant(text[ends[0] : ends[-1]].to_pybytes() if text else b"")
-        return tf.raw_ops.Substr(input=whole, pos=ends[:-1] - ends[0], len=np.diff(ends))
+    if isinstance(value, pa.Array):
+        return Strings(value).take(slice(None))
     array = np.asarray(value)
     return tf.convert_to_tensor(array, tf.string if array.dtype == object else None)
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 #include "runtime/memory.h"
 
@@ -26,9 +27,22 @@ struct Record {
   float* row() { return reinterpret_cast<float*>(this + 1); }
 };
 
+// A string key. A short one lies in the record, which saves an allocation and a cache miss.
 struct Text {
-  char* data;
+  static constexpr size_t kShort = 24;
+
   uint32_t size;
+  union {
+    char letters[kShort];
+    char* elsewhere;  // owned by the table
+  };
+
+  static size_t bytes_elsewhere(size_t size) { return size > kShort ? size : 0; }
+  std::string_view view() const { return {size > kShort ? elsewhere : letters, size}; }
+  void clear() {
+    if (size > kShort) delete[] elsewhere;
+    size = 0;
+  }
 };
 #pragma pack(pop)
 

@@ -48,7 +48,7 @@ Table::Table(const Settings& settings) : settings_(checked(settings)), records_(
 Table::~Table() {
   std::unique_lock lock(mutex);  // An update may still be writing.
   if (!settings_.has_text) return;
-  for (uint32_t number = kFirstKeyRecord; number < end_; ++number) delete[] text_of(record(number)).data;
+  for (uint32_t number = kFirstKeyRecord; number < end_; ++number) text_of(record(number)).clear();
 }
 
 size_t Table::bytes() const {
@@ -83,8 +83,9 @@ void Table::claim(const Keys& keys, Claim& claim) const {
     if (keys.mark(i) == kKey) ++claim.per_shard[shard_of(mix(keys.bits[i]))];
     if (!keys.text) continue;
     if (keys.text[i].size() > UINT32_MAX) throw std::length_error("a string key is over 4 GB long");
-    claim.text.emplace_back(new char[keys.text[i].size()]);
-    std::copy(keys.text[i].begin(), keys.text[i].end(), claim.text.back().get());
+    const size_t bytes = Text::bytes_elsewhere(keys.text[i].size());
+    claim.text.emplace_back();
+    if (bytes) claim.text.back().reset(new char[bytes]), keys.text[i].copy(claim.text.back().get(), bytes);
   }
 }
 
@@ -113,7 +114,7 @@ void Table::allocate(const Keys& keys, Claim& claim) noexcept {
       continue;
     }
     ++settings_.inserted;
-    if (keys.text) text_bytes_ += keys.text[i].size();
+    if (keys.text) text_bytes_ += Text::bytes_elsewhere(keys.text[i].size());
     claim.numbers[i] = free_.empty() ? end_++ : free_.back();
     if (!free_.empty()) free_.pop_back();
   }
@@ -137,7 +138,14 @@ void Table::create(const Keys& keys, Claim& claim, bool fill) noexcept {
       if (fill) reset_slots(made);
       if (keys.mark(i) != kKey) continue;
       made->bits = keys.bits[i];
-      if (keys.text) text_of(made) = {claim.text[k].release(), uint32_t(keys.text[i].size())};
+      if (keys.text) {
+        Text& text = text_of(made);
+        text.size = uint32_t(keys.text[i].size());
+        if (claim.text[k])
+          text.elsewhere = claim.text[k].release();
+        else
+          keys.text[i].copy(text.letters, Text::kShort);
+      }
       const uint64_t hash = mix(keys.bits[i]);
       index_[shard_of(hash)].insert(hash, claim.numbers[i]);
     }
@@ -164,9 +172,8 @@ void Table::erase(uint32_t number) {
   index_[shard_of(hash)].erase(hash, number);
   gone->counters = {};
   if (!settings_.has_text) return;
-  text_bytes_ -= text_of(gone).size;
-  delete[] text_of(gone).data;
-  text_of(gone) = {};
+  text_bytes_ -= Text::bytes_elsewhere(text_of(gone).size);
+  text_of(gone).clear();
 }
 
 void Table::enqueue(const Claim& claim) {

@@ -54,7 +54,7 @@ class Table {
   size_t bytes() const;
   uint32_t end() const { return end_; }
   Record* record(uint32_t number) const { return records_[number]; }
-  std::string_view text(Record* record) const { return {text_of(record).data, text_of(record).size}; }
+  std::string_view text(Record* record) const { return text_of(record).view(); }
   void check(const Keys& keys) const;
 
   // Calls visit(i, number, record) for keys [first, first + count), with kAbsent and null for new ones.
@@ -84,7 +84,7 @@ class Table {
   struct Claim {
     std::vector<uint32_t> numbers;             // from find(), for distinct keys
     std::vector<uint32_t> fresh;               // positions of the keys that have no record
-    std::vector<std::unique_ptr<char[]>> text;  // their strings
+    std::vector<std::unique_ptr<char[]>> text;  // their strings, where these are long
     std::vector<float> spare;                  // room for a row
     std::array<size_t, kShards> per_shard{};
   };
@@ -157,9 +157,9 @@ inline void Table::visit(const Keys keys, size_t first, size_t count, Visit visi
       Record* likely = records[k % kRing] = record(numbers[k % kRing]);
       for (size_t line = 0; line < row_end; line += 64) __builtin_prefetch(reinterpret_cast<char*>(likely) + line);
       __builtin_prefetch(reinterpret_cast<char*>(likely) + row_end);
-      if (keys.text) __builtin_prefetch(&text_of(likely));
+      if (keys.text) __builtin_prefetch(&text_of(likely)), __builtin_prefetch(text_of(likely).letters + Text::kShort - 1);
     }
-    if (const size_t k = at - kLead * 3 / 2; keys.text && k < count) __builtin_prefetch(text_of(records[k % kRing]).data);
+    if (const size_t k = at - kLead * 3 / 2; keys.text && k < count) __builtin_prefetch(text(records[k % kRing]).data());
     const size_t k = at - 2 * kLead, i = first + k;
     if (k >= count) continue;
     uint32_t number = numbers[k % kRing];

@@ -39,7 +39,10 @@ struct Batch {
 
   Batch(std::mt19937_64& random, size_t size, uint64_t range, bool has_text, bool collide = false)
       : matrix(size * kDim, 1) {
-    for (size_t i = 0; i < size; ++i) names.push_back(std::to_string(random() % range));
+    for (size_t i = 0; i < size; ++i) {
+      const uint64_t key = random() % range;  // Some strings are too long to lie in their records.
+      names.push_back(std::string(has_text ? key % 4 * 11 : 0, '0') + std::to_string(key));
+    }
     for (const std::string& name : names) {
       arrays.add(name);
       if (!has_text || collide) arrays.bits.back() = collide ? name.size() : std::stoull(name);
@@ -105,6 +108,7 @@ void agrees_with_a_map(bool has_text, bool collide) {
     train(*table, seen, random() % 30 ? kSgd : kMomentum);
     for (const std::string& name : seen.names) ++expected[name];
     const Batch gone(random, random() % 100, range, has_text, collide);
+    std::unique_lock lock(table->mutex);
     table->remove(gone.bags.keys);
     for (const std::string& name : gone.names) expected.erase(name);
   };
