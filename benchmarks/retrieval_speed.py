@@ -89,13 +89,13 @@ def exact(_):
     )
     queries, matrix = pd.DataFrame({"user": np.arange(len(users))}), tf.constant(items)
     stock = tf.function(lambda rows: tf.math.top_k(tf.matmul(rows, matrix, transpose_b=True), 10).indices)
-    assert (top.predict(queries[:256]).identifiers == stock(users[:256])).numpy().mean() > 0.999
-    ours = len(users) / seconds(lambda: top.predict(queries, batch_size=1024))
-    print(f"predict at batch 1024: {ours:,.0f} queries/s")
-    for size in (1024, 128):
-        parts = np.split(users[:1024], 1024 // size)
-        theirs = 1024 / seconds(lambda parts=parts: [stock(part) for part in parts], 2)
-        print(f"tf.matmul with top_k at batch {size}: {theirs:,.0f} queries/s; {ours / theirs:.1f}x")
+    assert (top.predict(queries[:512]).identifiers == stock(users[:512])).numpy().mean() > 0.999
+    calls = (
+        lambda: top.predict(queries, batch_size=1024),
+        lambda: [stock(part) for part in np.split(users, len(users) // 1024)],
+    )
+    ours, theirs = len(users) / np.median([[seconds(call, 1) for call in calls] for _ in range(5)], axis=0)
+    print(f"predict: {ours:,.0f} queries/s; tf.matmul with top_k: {theirs:,.0f}; {ours / theirs:.1f}x")
 
 
 def train_million(arguments):

@@ -1,9 +1,12 @@
 """The best candidates for query vectors, with exclusions, and with ties broken by position."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from martlet.models.retrieval.screening import Screen, screening_pays
 
 # From queries and a depth to the scores and positions of that many candidates, best first; -1 for none.
 Finder = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
@@ -68,8 +71,8 @@ def _distinct(values: np.ndarray) -> np.ndarray:
 class Searcher:
     """Searches a matrix of candidates by inner product.
 
-    faiss makes a shortlist, which is scored again in double precision. So an exact result is the same
-    whichever queries share a batch, though faiss rounds differently for batches of different sizes.
+    faiss or a `Screen` makes a shortlist, which is scored again in double precision. So an exact result is
+    the same whichever queries share a batch, though products round differently for different batch sizes.
     """
 
     def __init__(self, vectors: np.ndarray) -> None:
@@ -102,7 +105,18 @@ class Searcher:
         """Return the best candidates in single precision, with ties in any order."""
         import faiss  # Loading it takes a while, and only searching needs it.
 
-        return faiss.knn(queries, self.vectors, depth, faiss.METRIC_INNER_PRODUCT)
+        if not screening_pays(len(self.vectors), len(queries), depth):
+            return faiss.knn(queries, self.vectors, depth, faiss.METRIC_INNER_PRODUCT)
+        scores, positions = self._screen.find(queries, depth)
+        if (left := positions[:, 0] < 0).any():
+            scores[left], positions[left] = faiss.knn(
+                queries[left], self.vectors, depth, faiss.METRIC_INNER_PRODUCT
+            )
+        return scores, positions
+
+    @cached_property
+    def _screen(self) -> Screen:
+        return Screen(self.vectors)
 
     def _search(self, queries: np.ndarray, k: int, depth: int, excluded: Lists, approximate: Any) -> Any:
         rough, found = (approximate or self.exact)(queries, depth)
