@@ -69,7 +69,7 @@ class InBatchNegatives(Block):
     """Adds rows with the label 0, so that a ranker can learn from a log of positives alone.
 
     A new row is a positive row with the item columns of another row of the batch. It is dropped if the batch
-    has that user with that item. Targets that are not binary are missing in the new rows.
+    has that user with that item. It has the positive's sample weight, and only binary targets.
 
     As a model's first block it is saved with the model, and does nothing in `predict`. It also works as
     `fit(pre=...)` and in `Loader.map`.
@@ -117,7 +117,9 @@ class InBatchNegatives(Block):
             return self._extend(inputs, targets, training)
         if (batch := current_batch()) is None:
             return inputs
-        batch.features, batch.targets = self._extend(inputs, batch.targets, training)
+        weights = {} if batch.weights is None else {"__weights": batch.weights}
+        batch.features, batch.targets = self._extend(inputs, batch.targets | weights, training)
+        batch.weights = batch.targets.pop("__weights", None)
         return batch.features
 
     def _extend(self, inputs: Any, targets: Any, training: bool | None) -> tuple[Any, Any]:

@@ -27,14 +27,15 @@ class Scored(NamedTuple):
 
 
 class BatchContext:
-    """Makes a batch's features and targets visible to the blocks called inside it, on this thread.
+    """Shows a batch's features, targets and sample weights to the blocks called inside it, on this thread.
 
     After the forward pass, `scored` holds a `Scored` for each head, by its full name.
     """
 
-    def __init__(self, features: dict[str, Any], targets: dict[str, Any]) -> None:
+    def __init__(self, features: dict[str, Any], targets: dict[str, Any], weights: Any = None) -> None:
         self.features = features
         self.targets = targets
+        self.weights = weights
         self.scored: dict[str, Scored] = {}
 
     def __enter__(self) -> "BatchContext":

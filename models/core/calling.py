@@ -61,7 +61,13 @@ def call_layer(layer: keras.Layer, inputs: Any, training: bool | None = None) ->
             return map_rows(lambda rows: layer(rows, training=training), inputs)
         if type(layer).__module__.startswith("keras.") and "mask" in inspect.signature(layer.call).parameters:
             layer.supports_masking = True  # Keras's RNNs honour a mask, yet warn that they lose it.
-            return layer(inputs.to_tensor(), mask=tf.sequence_mask(inputs.row_lengths()), training=training)
+            lengths = inputs.row_lengths()
+            longest = tf.maximum(tf.reduce_max(lengths), 1)  # They fail on a batch with no step at all.
+            padded = inputs.to_tensor()
+            more = [0, tf.cast(longest, tf.int32) - tf.shape(padded)[1]]
+            padded = tf.pad(padded, [[0, 0], more, *[[0, 0]] * (inputs.shape.rank - 2)])
+            padded.set_shape(inputs.shape)
+            return layer(padded, mask=tf.sequence_mask(lengths, longest), training=training)
     return layer(inputs, training=training)
 
 

@@ -67,6 +67,18 @@ class MemorySource(Source):
             self.data.filter(pa.array(keep)) if isinstance(self.data, pa.Table) else self.data[keep]
         )
 
+    def with_columns(self, added: dict[str, np.ndarray]) -> "MemorySource":
+        """Return the rows with these columns too, in place of any of their names."""
+        if isinstance(self.data, pd.DataFrame):
+            frame = self.data.copy(deep=False)
+            for name, values in added.items():
+                frame[name] = values
+            return MemorySource(frame)
+        columns = dict(zip(self._names, self.data.columns, strict=True))
+        return MemorySource(
+            pa.table(columns | {name: _to_arrow(name, pd.Series(x)) for name, x in added.items()})
+        )
+
     def _sample(self, name: str) -> Iterator[pa.ChunkedArray]:
         rows = len(self.data)
         yield self.column(name).take(np.linspace(0, rows - 1, min(rows, _SAMPLED_ROWS), dtype=np.int64))
@@ -83,7 +95,8 @@ def _to_arrow(name: str, series: pd.Series) -> pa.Array | pa.ChunkedArray:
         try:
             return pa.array(series, from_pandas=True)
         except OverflowError:  # Python integers from 2^63 up
-            return pa.array(series, pa.uint64(), from_pandas=True)
+            in_lists = pd.api.types.is_list_like(series.dropna().iloc[0])
+            return pa.array(series, pa.list_(pa.uint64()) if in_lists else pa.uint64(), from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError) as error:
         kinds = sorted({kind.__name__ for kind in map(type, series.dropna())})
         raise ValueError(

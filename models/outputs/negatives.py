@@ -32,12 +32,12 @@ class Negatives(Block):
     """Holds a head's samplers, and the counts that they draw by."""
 
     saved_attributes: ClassVar[tuple[str, ...]] = ("samplers", "counts")
+    _observed: Any = None  # the ids that may be drawn, and their features
 
     def __init__(self, samplers: Any, column: ColumnSchema, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.samplers = as_samplers(samplers)
         self.counts = ItemCounts.of_column(column)
-        self._observed = Transient(ids=None, features=None)
         self.built = True
 
     @property
@@ -73,14 +73,17 @@ class Negatives(Block):
             table = pa.concat_tables(workers.gather(table)) if apart else table
             positions, order = np.unique(snapshot.positions(table[column.name].to_numpy()), return_index=True)
             order = order[positions >= 0]
-            self._observed.ids = snapshot.keys
-            self._observed.features = take(table.select(features.column_names), order)
+            self._observed = Transient(
+                ids=snapshot.keys, features=take(table.select(features.column_names), order)
+            )
 
     def _knows_features(self, snapshot: Snapshot) -> bool:
         """Resuming loads the counts anew. If they are for the same items, the features still hold."""
-        if self._observed.ids is not snapshot.keys and np.array_equal(self._observed.ids, snapshot.keys):
-            self._observed.ids = snapshot.keys
-        return self._observed.ids is snapshot.keys
+        seen = self._observed
+        if seen is None or not (seen.ids is snapshot.keys or np.array_equal(seen.ids, snapshot.keys)):
+            return False
+        seen.ids = snapshot.keys
+        return True
 
     def draw(self, column: ColumnSchema, features: Schema) -> Draw:
         """Return every sampler's items, as their id column and their other `features`."""

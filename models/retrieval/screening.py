@@ -1,4 +1,4 @@
-"""Exact search in a large catalogue: a pass in bfloat16 rules out most candidates, and the rest are scored."""
+"""Exact search in a large catalogue: a pass in bfloat16 rules most out, and the rest are scored."""
 
 import functools
 import os

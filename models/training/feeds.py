@@ -18,6 +18,7 @@ from martlet.embeddings.prefetch import prefetch
 from martlet.models.core.features import OFFSETS
 from martlet.models.data import Dataset, Loader, as_dataset
 from martlet.models.data.batch import keys_of
+from martlet.models.data.memory import MemorySource
 from martlet.models.schema import ColumnSchema, Schema, Tags
 from martlet.models.training.distributed import share_out
 from martlet.models.training.runner import Block, Strings, has_no_rows, to_tensor
@@ -203,19 +204,15 @@ def with_columns(model: "Model", x: Any, y: Any, sample_weight: Any) -> tuple[An
     if isinstance(x, Loader) or is_batched(x):
         raise ValueError("With a Loader or batches, `y` and the sample weights must be columns of the data.")
     dataset = as_dataset(x)
-    read = [
-        name
-        for name in (model.input_schema + model.label_schema).column_names
-        if name in dataset.column_names
-    ]
-    table = dataset.to_arrow([name for name in read or dataset.column_names if name not in added])
     for name, values in added.items():
-        column = np.asarray(values).reshape(-1) if np.shape(values)[1:] == (1,) else np.asarray(values)
-        if column.shape != (len(table),):
+        added[name] = column = (
+            np.asarray(values).reshape(-1) if np.shape(values)[1:] == (1,) else np.asarray(values)
+        )
+        if column.shape != (dataset.num_rows,):
             argument = "sample_weight" if name == SAMPLE_WEIGHT else "y"
-            raise ValueError(f"`{argument}` has shape {column.shape}, but x has {len(table)} rows.")
-        table = table.append_column(name, pa.array(column, from_pandas=True))
-    return Dataset(table), sample_weight
+            raise ValueError(f"`{argument}` has shape {column.shape}, but x has {dataset.num_rows} rows.")
+    source = dataset.source if isinstance(dataset.source, MemorySource) else MemorySource(dataset.to_arrow())
+    return Dataset(source.with_columns(added), dataset.schema if dataset.has_schema else None), sample_weight
 
 
 def split_off_validation(data: Any, share: float) -> tuple[Dataset, Dataset]:

@@ -147,10 +147,10 @@ def _score(model: "Model", data: Any, options: StepOptions, training: bool) -> d
     if weights is not None and SAMPLE_WEIGHT not in targets:
         raise ValueError("sample_weight cannot be used with a transform that makes its own targets.")
     weights = targets.pop(SAMPLE_WEIGHT, None)
-    with BatchContext(features, targets) as batch:
+    with BatchContext(features, targets, weights) as batch:
         model(features, training=training)
     for head, by_class in zip(model.heads, options.class_weights or [()] * len(model.heads), strict=True):
-        factors = [] if weights is None else [weights]
+        factors = [] if batch.weights is None else [batch.weights]
         if by_class:
             labels = tf.reshape(tf.cast(head.read_labels(batch), tf.float32), [-1, 1])
             classes, class_factors = np.array(by_class, np.float32).T

@@ -210,3 +210,8 @@ def test_a_folder_written_by_merlin(tmp_path, removed):
 def test_display_escapes_text():
     html = Dataset({"<i>": ["<b>"]})._repr_html_()
     assert "1 rows" in html and "&lt;i&gt;" in html and "&lt;b&gt;" in html and "<b>" not in html
+
+
+def test_python_lists_hold_unsigned_ids():
+    lists = [[2**64 - 1, 3], [], [2**63]]
+    assert Dataset(pd.DataFrame({"ids": lists})).to_arrow()["ids"].to_pylist() == lists

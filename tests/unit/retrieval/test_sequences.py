@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.cases_retrieval import CASES
 from support.retrieval import fitted, sessions, sessions_schema
 
 import martlet.models as mm
@@ -67,6 +68,17 @@ def test_random_sequences_cannot_be_predicted(masking_prob):
     model.compile(keras.optimizers.Adam(0.02))
     logs = model.fit(frame[:2500], validation_data=frame[2500:], batch_size=64, verbose=0).history
     assert logs["recall_at_10"][0] < 0.26 and logs["val_recall_at_10"][0] < 0.26  # Chance is 0.2.
+
+
+@pytest.mark.parametrize("name", ["gru", "sasrec", "bert4rec", "youtube_dnn"])
+def test_a_whole_batch_may_have_no_history(name):
+    model, frame = CASES[name]()
+    lists = [column.name for column in model.schema if column.is_list]
+    short = [frame[:5].assign(**{c: [x[:n] for x in frame[c][:5]] for c in lists}) for n in (0, 1)]
+    rows = pd.concat([frame[:5], *short])
+    model.compile("adam", metrics=[])
+    assert np.isfinite(model.fit(rows, batch_size=5, shuffle=False, verbose=0).history["loss"]).all()
+    np.testing.assert_allclose(model.predict(rows, batch_size=5), model.predict(rows), atol=1e-5)
 
 
 def batch_of(lengths):

@@ -220,6 +220,19 @@ def test_a_ranker_learns_from_positives_alone():
     assert keras.metrics.AUC()(LOG.click, model.predict(LOG)[:, 0]) > 0.95
 
 
+def test_sample_weights_follow_the_rows_that_are_kept_and_added():
+    ranker = mm.Model(mm.InBatchNegatives(SCHEMA, 2), mm.InputBlock(SCHEMA), mm.BinaryOutput("click"))
+    for model in (ranker, factors()):
+        model.compile("adam")
+        model.fit(LOG, verbose=0)
+        plain, tripled, of_positives = (
+            model.evaluate(LOG, sample_weight=weights, verbose=0)[0]
+            for weights in (None, np.full(len(LOG), 3), LOG.click)
+        )
+        assert tripled == pytest.approx(3 * plain, rel=1e-4)
+        assert of_positives < plain if model is ranker else of_positives == pytest.approx(plain)
+
+
 def test_to_target_moves_a_column():
     schema = mm.Schema([mm.ColumnSchema("a", "categorical", {"domain": {"max": 3}}), mm.ColumnSchema("b")])
     loader = mm.Loader(mm.Dataset({"a": [2, 0], "b": [0.5, 1]}, schema), 2, shuffle=False)
