@@ -1,10 +1,11 @@
-"""Time every interface of a DLRM on small and large inputs, and its export against fixed Keras tables."""
+"""Time every interface on small and large inputs, and an export against fixed Keras tables."""
 
 import argparse
 import pickle
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import keras
@@ -16,7 +17,7 @@ from criteo_like import IDS, NUMBERS, make_frame
 import martlet.models as mm
 from martlet.embeddings.interaction import stock_dot_interaction
 
-BATCH = 4096
+BATCH, SIZES = 4096, (20_000, 400_000)
 
 
 def seconds(call, rounds=3):
@@ -61,6 +62,63 @@ def throughput(rows):
         print(
             f"| {name}, {rows:,} rows | {rows / taken:,.0f} rows/s | {times['fit'] / taken:.2f}x fit |",
             flush=True,
+        )
+
+
+def zoo(frame):
+    """Each ready model with its defaults, and the rows that it takes."""
+    ranking = infer(frame)
+    log = frame[["C12", "C14", "C5", "C6", "click"]]
+    pairs = mm.Schema.infer(log, user_id="C12", item_id="C14", user=["C5"], item=["C6"], targets=["click"])
+    pairs_only = pairs.without("click")
+    sessions = mm.to_sequences(log[["C14"]].assign(session=np.arange(len(log)) // 20), by="session")
+    return {
+        "DLRM": (mm.DLRMModel(ranking), frame),
+        "Wide & Deep": (mm.WideAndDeepModel(ranking), frame),
+        "DCN": (mm.DCNModel(ranking), frame),
+        "DeepFM": (mm.DeepFMModel(ranking), frame),
+        "NCF": (mm.NCFModel(pairs), log),
+        "Matrix factorization": (mm.MatrixFactorizationModel(pairs_only), log),
+        "Two towers": (mm.TwoTowerModel(pairs_only), log),
+        "YouTube DNN": (mm.YoutubeDNNRetrievalModel(pairs_only), log),
+        "SASRec": (mm.SASRecModel(mm.Schema.infer(sessions, item_id="C14")), sessions),
+    }
+
+
+def every_model(rows):
+    """Rows here are events: SASRec gets them as sessions of 20."""
+    for name, (model, data) in zoo(make_frame(rows)).items():
+        model.compile("adam")
+        options = {"batch_size": 1024 * len(data) // rows, "verbose": 0}
+        first = seconds(partial(model.fit, data, steps_per_epoch=1, **options), 1)
+        rate = rows / seconds(partial(model.fit, data, **options))
+        print(f"| fit {name}, {rows:,} rows | {rate:,.0f} rows/s | first batch {first:.1f} s |", flush=True)
+        if name == "Matrix factorization":
+            top, queries = model.to_top_k_encoder(), data[:20_000]
+            for call in (top.predict, top.evaluate):
+                rate, items = len(queries) / seconds(partial(call, queries)), len(model.tables["C14"])
+                print(f"| top-k {call.__name__}, {items:,} items | {rate:,.0f} rows/s | |", flush=True)
+
+
+def doors(rows, folder):
+    frame = make_frame(rows)
+    model = dlrm(infer(frame))
+    model.fit(frame, batch_size=BATCH, verbose=0)
+    pickled, weights = folder / "m.pickle", folder / "m.weights.h5"
+    ways = {
+        name: (partial(model.save, folder / name), partial(mm.Model.load, folder / name))
+        for name in ("m.martlet", "m.keras", "export")
+    } | {
+        "weights": (partial(model.save_weights, weights), partial(model.load_weights, weights)),
+        "pickle": (
+            lambda: pickled.write_bytes(pickle.dumps(model)),
+            lambda: pickle.loads(pickled.read_bytes()),
+        ),
+    }
+    keys = sum(map(len, model.tables.values()))
+    for name, (save, load) in ways.items():
+        print(
+            f"| {name}, {keys:,} keys | save {seconds(save):.2f} s | load {seconds(load):.2f} s |", flush=True
         )
 
 
@@ -120,8 +178,9 @@ def serving(folder):
 
 
 PARTS = {
-    "small": lambda _: throughput(20_000),
-    "large": lambda _: throughput(400_000),
+    "dlrm": lambda _: [throughput(rows) for rows in SIZES],
+    "models": lambda _: [every_model(rows) for rows in SIZES],
+    "saving": lambda folder: [doors(rows, folder) for rows in SIZES],
     "wide": wide_model,
     "serving": serving,
 }

@@ -4,26 +4,18 @@
     python benchmarks/ranking_speed.py dcn --merlin   # in an environment that has Merlin Models
 
 Both libraries build the model from the same lines. Merlin Models gets row numbers, and Martlet raw keys.
-The workload is read from the folder that MARTLET_PEERS names, by default `../shared/peers`.
 """
 
 import argparse
 import functools
 import importlib
 import itertools
-import os
 import statistics
-import sys
 import time
-from pathlib import Path
 
 import pandas as pd
 import tensorflow as tf
-
-sys.path.append(
-    os.environ.get("MARTLET_PEERS", str(Path(__file__).resolve().parents[2] / "shared" / "peers"))
-)
-workload = importlib.import_module("workload")
+from peers import workload
 
 SIZES = workload.WORKLOADS["dlrm-small"]
 NUMBERS = [f"I{i}" for i in range(workload.NUM_DENSE)]

@@ -168,3 +168,15 @@ def test_statistics_reach_tensorboard(tmp_path):
     assert [logged["tables/ids/rows", number] for number in (2, 4, 5)] == [20, 25, 25]
     assert (logged["tables/ids/inserted", 5], logged["tables/ids/evicted", 5]) == (50, 25)
     assert logged["tables/ids/bytes", 5] == model.layers[0].table.nbytes
+
+
+@pytest.mark.parametrize("policy,kept", [("lru", [2, 4, 5]), ("lfu", [1, 2, 5])])
+def test_evicting_by_hand_keeps_the_latest_or_the_commonest(policy, kept):
+    layer = sgd_layer()
+    for ids in ([1, 1, 1, 2], [3, 4, 5], [2]):
+        step(layer, ids)
+    rows = layer.table.lookup(kept)
+    assert layer.table.evict(max_size=3, policy=policy) == 2
+    assert layer.table.keys().tolist() == kept and layer.table.statistics()["evicted"] == 2
+    np.testing.assert_array_equal(layer.table.lookup(kept), rows)
+    assert layer.table.evict(max_size=3, policy=policy) == 0

@@ -203,3 +203,11 @@ def test_bad_arguments_are_named_before_any_weight_changes(trained, call, messag
     with pytest.raises(ValueError, match=message):
         call(trained)
     assert full_state(trained) == before
+
+
+def test_single_batches_give_what_the_whole_data_gives(trained):
+    data = rows(day=1)
+    features, labels = mm.sample_batch(mm.Dataset(data, schema()), len(data), shuffle=False)
+    np.testing.assert_allclose(trained.predict_on_batch(features), trained.predict(data), atol=1e-6)
+    loss = trained.test_on_batch(features, labels, return_dict=True)["loss"]
+    assert loss == pytest.approx(trained.evaluate(data, verbose=0)[0], rel=1e-5)
