@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 COMBINERS = (*ops.NATIVE_COMBINERS, "max")
 
+_KEEPING_VALUES = ("Cast", "ExpandDims", "Identity", "Reshape", "Squeeze", "StridedSlice")
+
 Finish = Callable[[tf.Tensor], Any]  # from the op's (rows, dim) output to the feature's shape
 
 
@@ -177,6 +179,7 @@ def _bags(feature: Feature, training: bool) -> ops.Bags:
     ids = as_tensor(feature.ids)
     if not (ids.dtype.is_floating and internals.guessing_inputs()):
         check_id_dtype(ids.dtype, name)
+        ids = _unless_rounded(ids, name)
         ids = ids if ids.dtype in (tf.string, tf.uint64) else tf.cast(ids, tf.int64)
         layer.table.use_key_dtype(ids.dtype.name)
 
@@ -205,6 +208,20 @@ def _bags(feature: Feature, training: bool) -> ops.Bags:
         counted=feature.counted and _counting.get(),
         reported=feature.name is not None,
     )
+
+
+def _unless_rounded(ids: tf.Tensor, name: str) -> tf.Tensor:
+    """Keras casts floats to an input's integer type unasked, by way of float32, where large ids collide."""
+    source = ids
+    while tf.is_symbolic_tensor(source) and source.dtype.is_integer and source.op.type in _KEEPING_VALUES:
+        source = source.op.inputs[0]
+    if not source.dtype.is_floating:
+        return ids
+    limit = 2.0 ** (53 if source.dtype == tf.float64 else 24)
+    message = f"{name}: the ids came as floats, and some are missing or too large to be exact. Give integers."
+    exact = tf.reduce_all(tf.abs(tf.cast(ids, tf.float64)) < limit)
+    with tf.control_dependencies([tf.debugging.Assert(exact, [message])]):
+        return tf.identity(ids)
 
 
 def as_tensor(ids: Any) -> Any:

@@ -11,7 +11,7 @@ from martlet.models.blocks.transformer import TransformerBlock
 from martlet.models.core import Block, walk
 from martlet.models.core.config import register
 from martlet.models.core.features import prepare_features
-from martlet.models.schema import Tags, as_schema
+from martlet.models.schema import Schema, Tags, as_schema
 
 Batch = tuple[dict[str, Any], dict[str, Any]]
 
@@ -51,6 +51,16 @@ class SequenceTransform(Block):
                 )
             for block in blocks:
                 block.masking = self.masking or block.masking
+
+    def check_model_inputs(self, inputs: Schema) -> None:
+        """Refuse a model that reads a sequence which this would leave whole."""
+        sequences = inputs.select_by_tag(Tags.SEQUENCE).excluding_by_name(self.sequence_names)
+        if whole := [column.name for column in sequences if column.is_list]:
+            raise ValueError(
+                f"The model reads {whole}, which {type(self).__name__} does not cut, so it would see the "
+                "step that it is to predict. Give the transform those columns too. If one does not run in "
+                f"step with {self.target!r}, take the tag SEQUENCE off it."
+            )
 
     def call(self, inputs: Any, targets: Any = None, training: bool | None = None) -> Batch:
         features = prepare_features(inputs)

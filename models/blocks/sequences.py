@@ -7,8 +7,7 @@ import tensorflow as tf
 
 from martlet.models.core import Block, current_batch
 from martlet.models.core.config import register
-from martlet.models.core.features import as_features, concat_if_several
-from martlet.models.inputs.base import pool
+from martlet.models.core.features import as_features, concat_if_several, pool
 from martlet.models.schema import Schema, as_schema
 
 # Entries that a sequence transform adds to a batch's targets, for the blocks and the head.

@@ -75,7 +75,18 @@ def combine(function: Callable[[list[Any]], Any], values: Sequence[Any]) -> Any:
             "Sequences cannot be combined with features that have one value a row. Pool them with a "
             "`sequence_combiner`, or repeat the others along time with BroadcastToSequence."
         )
-    return tf.ragged.map_flat_values(function, list(values))
+    message = (
+        "Sequences that are combined need the same length in each row. A masked TransformerBlock adds a "
+        "step, and any drops those beyond its `max_length`, so a shortcut cannot go around it."
+    )
+    first = values[0].row_splits
+    checks = [
+        tf.debugging.Assert(tf.reduce_all(tf.equal(first, tf.cast(value.row_splits, first.dtype))), [message])
+        for value in values
+        if value.row_splits is not first
+    ]
+    with tf.control_dependencies(checks):
+        return values[0].with_flat_values(function([value.flat_values for value in values]))
 
 
 def concat(inputs: Any) -> Any:
@@ -87,6 +98,18 @@ def concat(inputs: Any) -> Any:
 def concat_if_several(inputs: Any) -> Any:
     """Join a dict or list of features along the last axis, and leave a tensor as it is."""
     return concat(inputs) if isinstance(inputs, Mapping | list | tuple) else inputs
+
+
+def pool(sequences: tf.RaggedTensor, combiner: str) -> tf.Tensor:
+    """Pool ragged `(n, None, width)` values over time. An empty list gives zeros."""
+    if combiner == "max":
+        filled = tf.expand_dims(sequences.row_lengths() > 0, 1)
+        return tf.where(filled, tf.reduce_max(sequences, axis=1), 0.0)
+    total = tf.reduce_sum(sequences, axis=1)
+    if combiner == "sum":
+        return total
+    count = tf.maximum(tf.cast(tf.expand_dims(sequences.row_lengths(), 1), total.dtype), 1.0)
+    return total / (count if combiner == "mean" else tf.sqrt(count))
 
 
 def _with_feature_axis(value: Any) -> Any:

@@ -75,6 +75,9 @@ class ParquetSource(FileSource):
         path, group = self._groups[part]
         self.refuse_changed(path)
         types = {name: self._common_type(name) for name in columns}
+        types |= {
+            name: pa.string() for name in text if name in self._constants[path]
+        }  # as a folder spells it
         with _open(path) as file:
             stored = set(file.schema_arrow.names)
             wanted = [name for name in columns if name in stored]

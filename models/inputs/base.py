@@ -97,18 +97,6 @@ def check_column_keys(options: Mapping[str, Any], columns: Schema) -> None:
             raise ValueError(f"`{option}` names {unknown}, but the columns are {columns.column_names}.")
 
 
-def pool(sequences: tf.RaggedTensor, combiner: str) -> tf.Tensor:
-    """Pool ragged `(n, None, width)` values over time. An empty list gives zeros."""
-    if combiner == "max":
-        filled = tf.expand_dims(sequences.row_lengths() > 0, 1)
-        return tf.where(filled, tf.reduce_max(sequences, axis=1), 0.0)
-    total = tf.reduce_sum(sequences, axis=1)
-    if combiner == "sum":
-        return total
-    count = tf.maximum(tf.cast(tf.expand_dims(sequences.row_lengths(), 1), total.dtype), 1.0)
-    return total / (count if combiner == "mean" else tf.sqrt(count))
-
-
 def check_combiner(combiner: Any) -> Any:
     """Return a `sequence_combiner` if it is one."""
     if combiner in (None, "mean", "sum", "sqrtn", "max") or callable(combiner):

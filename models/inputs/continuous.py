@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from martlet.models.core import SequentialBlock, call_layer
 from martlet.models.core.config import register
-from martlet.models.core.features import map_rows, read_column
-from martlet.models.inputs.base import ColumnBlock, by_name, check_combiner, feature_columns, pool
+from martlet.models.core.features import map_rows, pool, read_column
+from martlet.models.inputs.base import ColumnBlock, by_name, check_combiner, feature_columns
 from martlet.models.inputs.vectors import as_matrix
 from martlet.models.schema import ColumnSchema, Schema, Tags, as_schema
 

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from martlet.models.core import call_layer
 from martlet.models.core.config import register
-from martlet.models.core.features import map_rows, read_column
-from martlet.models.inputs.base import ColumnBlock, check_column_keys, check_combiner, feature_columns, pool
+from martlet.models.core.features import map_rows, pool, read_column
+from martlet.models.inputs.base import ColumnBlock, check_column_keys, check_combiner, feature_columns
 from martlet.models.schema import Tags, as_schema
 
 

@@ -1,5 +1,6 @@
 """Pairs each query with the item that it should predict, and refuses a model that can see that item."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import keras
@@ -8,6 +9,7 @@ import tensorflow as tf
 from martlet.models.blocks.sequences import HAS_LABEL, MASKED_STEPS, last_step, latest_steps
 from martlet.models.blocks.transformer import TransformerBlock
 from martlet.models.core import BatchContext, walk
+from martlet.models.core.calling import CONVOLUTIONS
 from martlet.models.data.batch import MISSING
 
 
@@ -21,24 +23,45 @@ class Pairs(NamedTuple):
 
 
 class Sight(NamedTuple):
-    """Whether a model hides masked steps, and its layers through which a step sees those after it."""
+    """How a model's steps see each other."""
 
-    hides: bool
-    ahead: list[str]
+    hides: bool  # masked steps
+    ahead: list[str]  # the layers through which a step sees those after it
+    too_early: list[str]  # the layers through which it sees others before any are hidden
 
     @classmethod
     def of(cls, model: keras.Layer) -> "Sight":
         """Look through a model's layers."""
-        parts = walk(model)
-        hides = any(isinstance(part, TransformerBlock) and part.masking == "masked" for part in parts)
-        return cls(hides, [type(part).__name__ for part in parts if _sees_ahead(part)])
+        parts = _in_order(model)
+        earlier = list(itertools.takewhile(lambda part: getattr(part, "masking", None) != "masked", parts))
+        return cls(
+            len(earlier) < len(parts),
+            [type(part).__name__ for part in parts if _sees_ahead(part)],
+            [type(part).__name__ for part in earlier if _mixes_steps(part)],
+        )
+
+
+def _in_order(layer: keras.Layer) -> list[keras.Layer]:
+    """Return the layers as they run. A transformer's `pre` comes before the transformer."""
+    if isinstance(layer, TransformerBlock):
+        before, after = ([] if part is None else _in_order(part) for part in (layer.pre, layer.post))
+        return [*before, layer, *after]
+    if hasattr(layer, "named_children"):
+        return [layer, *(part for _, child in layer.named_children() for part in _in_order(child))]
+    return walk(layer)
+
+
+def _mixes_steps(layer: keras.Layer) -> bool:
+    if isinstance(layer, CONVOLUTIONS):
+        return layer.kernel_size != (1,)
+    return isinstance(layer, TransformerBlock | keras.layers.RNN | keras.layers.Bidirectional)
 
 
 def _sees_ahead(layer: keras.Layer) -> bool:
     if isinstance(layer, TransformerBlock):
         return layer.masking != "causal"
-    if isinstance(layer, keras.layers.Conv1D):
-        return layer.padding != "causal" and layer.kernel_size != (1,)
+    if isinstance(layer, CONVOLUTIONS):
+        return layer.padding != "causal" and _mixes_steps(layer)
     return isinstance(layer, keras.layers.Bidirectional) or getattr(layer, "go_backwards", False)
 
 
@@ -76,6 +99,11 @@ def _check_steps(queries: Any, name: str, batch: BatchContext, sight: Sight | No
         raise ValueError(
             "Nothing hides the masked steps, so the model would see its labels. Give the transform its "
             "`transformer=`, or use TransformerBlock(masking='masked')."
+        )
+    if sight and MASKED_STEPS in batch.targets and sight.too_early:
+        raise ValueError(
+            f"{sight.too_early[0]} shows each step to its neighbours before the masked ones are hidden, so "
+            "the model would see its labels. Put it after the masked TransformerBlock."
         )
     if sight and MASKED_STEPS not in batch.targets and sight.ahead:
         raise ValueError(

@@ -1,6 +1,7 @@
 """The items that each query must not be shown, from any of the ways to say so."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,8 @@ class Exclusions:
     """Gives the lists for consecutive parts of the queries.
 
     Args:
-        exclude: Rows of a user and an item, or of a user and a list of items; or a list for each query.
+        exclude: Rows of a user and an item, or of a user and a list of items; a dict or Series of lists by
+            user; or a list for each query.
         candidates: What the lists' positions refer to.
         item, user: The columns of ids.
         count: The number of queries.
@@ -44,8 +46,8 @@ class Exclusions:
 
     def __init__(self, exclude: Any, candidates: Snapshot, item: ColumnSchema, user: Any, count: int) -> None:
         self.user: ColumnSchema | None = None
-        exclude = exclude.to_list() if isinstance(exclude, tf.RaggedTensor) else exclude
-        if isinstance(exclude, list | tuple | np.ndarray | pd.Series) and not _are_paths(exclude):
+        if (lists := lists_by_position(exclude, user)) is not None:
+            exclude = lists
             if len(exclude) != count or not all(map(pd.api.types.is_list_like, exclude)):
                 raise ValueError(f"`exclude` needs a list of ids for each of the {count} rows.")
             ids = as_dataset({item.name: pd.Series([key for ids in exclude for key in ids], dtype=object)})
@@ -60,6 +62,9 @@ class Exclusions:
                     "Or give a list for each row, or `exclude_history=True`."
                 )
             self.user = user
+            if isinstance(exclude, pd.Series) or (isinstance(exclude, Mapping) and item.name not in exclude):
+                items = [list(ids) if pd.api.types.is_list_like(ids) else [ids] for _, ids in exclude.items()]
+                exclude = {user.name: list(exclude.keys()), item.name: items}
             self._users, self._lists = _by_user(as_dataset(exclude), candidates, item, user)
         self._starts = np.cumsum(self._lists.lengths) - self._lists.lengths
 
@@ -72,6 +77,15 @@ class Exclusions:
         users = encode(self.user, queries[self.user.name])
         rows = self._users.get_indexer(_plain(users))
         return self._lists.take(np.where(is_missing(users), -1, rows), self._starts)
+
+
+def lists_by_position(exclude: Any, user: ColumnSchema | None) -> Any:
+    """Return `exclude` if it has a list for each query, and None if it goes by user."""
+    if isinstance(exclude, pd.Series) and user is not None and exclude.index.name == user.name:
+        return None
+    exclude = exclude.to_list() if isinstance(exclude, tf.RaggedTensor) else exclude
+    listed = isinstance(exclude, list | tuple | np.ndarray | pd.Series) and not _are_paths(exclude)
+    return exclude if listed else None
 
 
 def _are_paths(items: Any) -> bool:

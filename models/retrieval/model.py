@@ -4,6 +4,7 @@ from typing import Any
 
 import keras
 
+from martlet.models.blocks.sequence_transforms import SequenceTransform
 from martlet.models.blocks.sequences import HAS_LABEL
 from martlet.models.core import ParallelBlock, bind_schema, encode_config
 from martlet.models.core.config import register
@@ -69,6 +70,8 @@ class RetrievalModel(Model):
             )
         super().__init__(body, output, schema=schema, **kwargs)
         self.sequence_transform = sequence_transform
+        if isinstance(sequence_transform, SequenceTransform):
+            sequence_transform.check_model_inputs(self.input_schema)
         self._rows = Transient(positives=positives, conditions=as_conditions(positives, self.schema))
 
     @property
@@ -102,7 +105,9 @@ class RetrievalModel(Model):
             data, single(self.last.column) if index is None else index, batch_size
         )
 
-    item_embeddings = candidate_embeddings
+    def item_embeddings(self, dataset: Any = None, **options: Any) -> Vectors:
+        """Merlin's older name for `candidate_embeddings`."""
+        return self.candidate_embeddings(dataset, **options)
 
     def to_top_k_encoder(
         self,

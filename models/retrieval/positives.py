@@ -19,6 +19,13 @@ Conditions = list[tuple[ColumnSchema, float]]
 def as_conditions(positives: Any, schema: Schema) -> Conditions | None:
     """Check a model's `positives` against its schema. None means that nothing is known of the targets."""
     targets = Schema(c for c in schema.select_by_tag(Tags.TARGET) if Tags.ID not in c.tags)
+    named = [positives] if isinstance(positives, str) else positives if isinstance(positives, Mapping) else []
+    deciding = targets if positives is None else schema.select_by_name(list(named))
+    if lists := [column.name for column in deciding if column.is_list]:
+        raise ValueError(
+            f"{lists} hold a value for each step, so they cannot say which rows count. Keep only the "
+            "positive events before `to_sequences`, and leave those columns out of the targets."
+        )
     if positives is None:
         if len(targets) == 1 and _is_binary(targets.first):
             return as_conditions(targets.first.name, schema)
@@ -47,8 +54,13 @@ def as_conditions(positives: Any, schema: Schema) -> Conditions | None:
     return [(ColumnSchema(name, [Tags.CONTINUOUS]), float(least)) for name, least in positives.items()]
 
 
-def positive_rows(dataset: Dataset, conditions: Conditions | None, labels_optional: bool = False) -> Dataset:
-    """Return the rows that count. Files stay on disk.
+def positive_rows(dataset: Dataset, conditions: Conditions | None) -> Dataset:
+    """Return the rows that count."""
+    return kept_rows(dataset, positive_mask(dataset, conditions))
+
+
+def positive_mask(dataset: Dataset, conditions: Conditions | None, labels_optional: bool = False) -> Any:
+    """Return whether each row counts, or None if all do.
 
     Without conditions, the dataset's own schema decides, if it was given one. With `labels_optional`, data
     that has none of the columns is taken to be a list of positives.
@@ -60,14 +72,19 @@ def positive_rows(dataset: Dataset, conditions: Conditions | None, labels_option
         or not dataset.num_rows
         or (labels_optional and not any(c.name in dataset.column_names for c, _ in conditions))
     ):
-        return dataset
+        return None
     tables = encoded_tables(dataset, Schema(column for column, _ in conditions))
     keep = np.concatenate(
         [np.all([t[c.name].to_numpy() >= np.float32(least) for c, least in conditions], 0) for t in tables]
     )
     if not keep.any():
         raise ValueError(f"No row is a positive, going by {[column.name for column, _ in conditions]}.")
-    if keep.all():
+    return None if keep.all() else keep
+
+
+def kept_rows(dataset: Dataset, keep: np.ndarray | None) -> Dataset:
+    """Return the rows in a result of `positive_mask`. Files stay on disk."""
+    if keep is None:
         return dataset
     source = dataset.source
     kept = (

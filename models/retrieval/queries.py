@@ -15,7 +15,8 @@ from martlet.models.data import Dataset, Loader
 from martlet.models.retrieval.exclusions import Exclusions, listed_positions
 from martlet.models.retrieval.search import Lists
 from martlet.models.schema import ColumnSchema, Schema
-from martlet.models.training.feeds import as_loader, is_batched
+from martlet.models.training.feeds import as_loader
+from martlet.models.training.given_columns import is_batched
 
 if TYPE_CHECKING:
     from martlet.models.retrieval.top_k import TopKEncoder

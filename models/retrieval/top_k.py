@@ -1,5 +1,6 @@
 """The model that recommends: a query tower and a search among the candidates."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,8 +17,9 @@ from martlet.models.data.batch import OFFSETS, VALUES
 from martlet.models.outputs.catalogue import Transient
 from martlet.models.retrieval import evaluation
 from martlet.models.retrieval.encoder import Encoder, single
+from martlet.models.retrieval.exclusions import lists_by_position
 from martlet.models.retrieval.index import CandidateIndex, TopKPrediction
-from martlet.models.retrieval.positives import as_conditions, positive_rows
+from martlet.models.retrieval.positives import as_conditions, kept_rows, positive_mask
 from martlet.models.retrieval.queries import Request
 from martlet.models.retrieval.ranking_rows import ranking_rows
 from martlet.models.retrieval.sources import Towers, candidate_vectors, find_item_id, tuning_vectors
@@ -186,7 +188,8 @@ class TopKEncoder(Model):
 
         Args:
             k: How many to recommend. It is cut to the number of candidates.
-            exclude: What not to recommend: rows of a user and an item, or a list of ids for each row.
+            exclude: What not to recommend: rows of a user and an item, a dict or Series of lists by user,
+                or a list of ids for each row.
             exclude_history: Leave out the items in the row's own sequence.
             pre: A transform of each batch.
         """
@@ -272,7 +275,13 @@ class TopKEncoder(Model):
             chosen or evaluation.default_metrics(self.k if k is None else k, has_counts)
         )
         conditions = as_conditions(self._own.positives, self.schema)
-        rows = positive_rows(as_dataset(x), conditions, labels_optional=True)
+        rows = as_dataset(x)
+        keep = positive_mask(rows, conditions, labels_optional=True)
+        rows, lists = kept_rows(rows, keep), lists_by_position(exclude, self.user_column)
+        if keep is not None and lists is not None:
+            if len(lists) != len(keep):
+                raise ValueError(f"`exclude` needs a list of ids for each of the {len(keep)} rows.")
+            exclude = list(itertools.compress(lists, keep))
         target = self.target_column
         if target.is_list and not isinstance(pre, SequenceTransform):
             if pre is not None:

@@ -6,6 +6,7 @@ import json
 import os
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,9 @@ class Checkpoint(ResumingCallback):
     ):
         super().__init__()
         for name, value in (("every_epochs", every_epochs), ("every_steps", every_steps), ("keep", keep)):
-            if (value is not None or name == "keep") and not (isinstance(value, int) and value >= 1):
+            if (value is not None or name == "keep") and not (
+                isinstance(value, Integral) and int(value) >= 1
+            ):
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
         if mode not in ("auto", "min", "max") or end_on not in ("last", "best"):
             raise ValueError(
@@ -126,9 +129,13 @@ class Checkpoint(ResumingCallback):
 
     def on_train_end(self, logs: Any = None) -> None:
         self._finish_writing()
-        if self._steps and self._written != (self._steps, self._epoch):
+        rolled_back = any(getattr(callback, "best_weights", None) for callback in self._others())
+        if self._steps and (rolled_back or self._written != (self._steps, self._epoch)):
             self._write(self._epoch)
             self._finish_writing()
+        if self._steps and self.monitor and self.best_value is None:
+            message = f"No epoch logged {self.monitor!r}, so this run has written no {self.best_path.name}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         if self.end_on == "best" and self.best_value is not None:
             with all_or_nothing(self.model, self.best_path), open_state(self.best_path) as state:
                 state.restore(self.model)
@@ -149,7 +156,7 @@ class Checkpoint(ResumingCallback):
         log_state = [*workers.combine(self.model.log_variables), *(v.numpy() for v in self.run.variables)]
         notes = {
             "config": self._config,
-            "identity": self.run.identity,
+            "identity": self._identity(),
             "epoch": epoch,
             "steps": self._steps,
             "stopped": self.model.stop_training,
@@ -190,6 +197,11 @@ class Checkpoint(ResumingCallback):
     def _others(self) -> list[keras.callbacks.Callback]:
         return [callback for callback in self.run.callbacks if hasattr(callback, "best")]
 
+    def _identity(self) -> list[Any]:
+        """What must be the same for a run to resume. A best value means nothing under another monitor."""
+        monitors = [getattr(callback, "monitor", None) for callback in (self, *self._others())]
+        return json.loads(json.dumps([*self.run.identity, *monitors, self._sign], default=int))
+
     def _resume_from(self, paths: list[Path]) -> None:
         *earlier, latest = paths
         try:
@@ -203,12 +215,11 @@ class Checkpoint(ResumingCallback):
 
     def _restore(self, state: SavedState) -> None:
         notes, run, others = state.notes, self.run, self._others()
-        if notes["identity"] != json.loads(json.dumps(run.identity)) or len(notes["callbacks"]) != len(
-            others
-        ):
+        if notes["identity"] != self._identity():
             raise ValueError(
-                "it is from an unfinished fit with other data, batch size or callbacks. To give that run up, "
-                "pass resume=False; `model.load_weights(directory)` first keeps what it had learnt"
+                "it is from an unfinished fit with other data, batch size, sample weights or callbacks. To "
+                "give that run up, pass resume=False; `model.load_weights(directory)` first keeps what it "
+                "had learnt"
             )
         state.restore(self.model)
         attachments = iter(state.attachments)

@@ -39,8 +39,9 @@ class CompiledModel(SavableModel):
 
     def __init__(self, **kwargs: Any):
         super().__init__(**kwargs)
+        seed = random.getrandbits(62)  # keras.utils.set_random_seed sets this.
         with tf.init_scope():
-            start = np.array([random.getrandbits(62), 0, 0, 0])  # keras.utils.set_random_seed sets this.
+            start = np.array(dataclasses.astuple(loops.Position(seed)))
             self._session = _Session(
                 keras.Variable(start, dtype="int64", trainable=False, name="data_position")
             )

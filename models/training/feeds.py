@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +16,12 @@ import tensorflow as tf
 from martlet.embeddings import workers
 from martlet.embeddings.prefetch import prefetch
 from martlet.models.core.features import OFFSETS
-from martlet.models.data import Dataset, Loader, as_dataset
+from martlet.models.data import Loader
 from martlet.models.data.batch import keys_of
-from martlet.models.data.memory import MemorySource
 from martlet.models.schema import ColumnSchema, Schema, Tags
 from martlet.models.training.distributed import share_out
-from martlet.models.training.runner import Block, Strings, has_no_rows, to_tensor
+from martlet.models.training.given_columns import check_weights, is_batched
+from martlet.models.training.runner import Block, Split, Strings, has_no_rows, to_tensor
 from martlet.models.training.steps import SAMPLE_WEIGHT
 
 if TYPE_CHECKING:
@@ -37,11 +37,21 @@ class Feed:
     def __init__(self, batches: Any):
         self._batches = batches
         known = not isinstance(batches, tf.data.Dataset) or batches.cardinality() >= 0
-        self.size: int | None = len(batches) if known else None
+        self.size: int | None = None
+        if known:
+            self.size = batches.num_batches if isinstance(batches, keras.utils.PyDataset) else len(batches)
 
     def blocks(self, seed: int = 0, number: int = 0, skip: int = 0) -> Generator[Block, None, None]:
         """One pass over the data. `seed` and the pass's `number` decide the order."""
-        yield from map(Block, itertools.islice(self._batches, skip, None))
+        if not isinstance(self._batches, keras.utils.PyDataset):
+            yield from map(Block, itertools.islice(self._batches, skip, None))
+            return
+        self._batches.on_epoch_begin()
+        for index in itertools.count(skip) if self.size is None else range(skip, self.size):
+            batch = tf.nest.map_structure(to_tensor, self._batches[index])
+            if index + 1 == self.size:  # The caller may stop without asking for another.
+                self._batches.on_epoch_end()
+            yield Block(batch)
 
     def identity(self) -> list[Any]:
         """What must be the same for a run to resume on this data."""
@@ -78,6 +88,13 @@ class LoaderFeed(Feed):
             self.loader = loader.replace(schema=_union(Schema(known), extra))
             self._columns = self.loader.schema
         self.loader.check(self._columns)
+        if weights:
+            check_weights(loader.dataset, extra.first)
+        features, targets = (
+            tuple((key, key) for column in schema for key in keys_of(column))
+            for schema in (self._features, self._labels)
+        )
+        self._split = Split(features, targets + (((SAMPLE_WEIGHT, weights),) if weights else ()))
 
     def blocks(self, seed: int = 0, number: int = 0, skip: int = 0) -> Generator[Block, None, None]:
         loader, batch_size = self.loader, self.loader.batch_size
@@ -121,14 +138,8 @@ class LoaderFeed(Feed):
             loader.batch_size * loader.global_size,
             loader.shuffle,
             loader.seed,
+            self._weights,
         ]
-
-    def _split(self, batch: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        features, targets = (
-            {key: batch[key] for column in schema for key in keys_of(column) if key in batch}
-            for schema in (self._features, self._labels)
-        )
-        return features, targets | ({SAMPLE_WEIGHT: batch[self._weights]} if self._weights else {})
 
 
 class LockstepFeed(Feed):
@@ -173,11 +184,6 @@ def make_feed(
     return Feed(data) if workers.size() == 1 else LockstepFeed(Feed(data))
 
 
-def is_batched(data: Any) -> bool:
-    listed = isinstance(data, list) and bool(data) and isinstance(data[0], tuple)
-    return listed or isinstance(data, tf.data.Dataset | keras.utils.PyDataset)
-
-
 def as_loader(data: Any, batch_size: int | None, shuffle: bool | None, purpose: str) -> Loader:
     if not isinstance(data, Loader):
         size = DEFAULT_BATCH_SIZE[purpose] if batch_size is None else batch_size
@@ -187,39 +193,6 @@ def as_loader(data: Any, batch_size: int | None, shuffle: bool | None, purpose: 
     if purpose == "predict":  # One prediction for each row, in order.
         return data.replace(shuffle=False, drop_last=False)
     return data
-
-
-def with_columns(model: "Model", x: Any, y: Any, sample_weight: Any) -> tuple[Any, str | None]:
-    """The data with labels and weights that were given beside it, and the name of the weights' column."""
-    added: dict[str, Any] = {}
-    if y is not None:
-        names = [head.target or "target" for head in model.heads]
-        if not hasattr(y, "columns") and not isinstance(y, Mapping) and len(names) > 1:
-            raise ValueError(f"y: the model has the targets {names}, so give a dict or DataFrame of them.")
-        added = dict(y) if hasattr(y, "columns") or isinstance(y, Mapping) else {names[0]: y}
-    if sample_weight is not None and not isinstance(sample_weight, str):
-        added[SAMPLE_WEIGHT], sample_weight = sample_weight, SAMPLE_WEIGHT
-    if not added:
-        return x, sample_weight
-    if isinstance(x, Loader) or is_batched(x):
-        raise ValueError("With a Loader or batches, `y` and the sample weights must be columns of the data.")
-    dataset = as_dataset(x)
-    for name, values in added.items():
-        added[name] = column = (
-            np.asarray(values).reshape(-1) if np.shape(values)[1:] == (1,) else np.asarray(values)
-        )
-        if column.shape != (dataset.num_rows,):
-            argument = "sample_weight" if name == SAMPLE_WEIGHT else "y"
-            raise ValueError(f"`{argument}` has shape {column.shape}, but x has {dataset.num_rows} rows.")
-    source = dataset.source if isinstance(dataset.source, MemorySource) else MemorySource(dataset.to_arrow())
-    return Dataset(source.with_columns(added), dataset.schema if dataset.has_schema else None), sample_weight
-
-
-def split_off_validation(data: Any, share: float) -> tuple[Dataset, Dataset]:
-    """As in Keras, the last rows are held out."""
-    if not 0 < share < 1 or isinstance(data, Loader) or is_batched(data):
-        raise ValueError("validation_split takes a share between 0 and 1 of data that is not in batches.")
-    return as_dataset(data).split(share, shuffle=False)
 
 
 def _union(*schemas: Schema) -> Schema:

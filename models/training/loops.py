@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 import tensorflow as tf
+import xxhash
 from keras.callbacks import Callback
 
 from martlet.embeddings import internals, progress, workers
@@ -29,6 +30,7 @@ class Position:
     passes: int = 0  # finished passes over the data, which with the seed decide the shuffle
     offset: int = 0  # batches read of the current pass
     done: int = 0  # batches trained of the current epoch, which differs with `steps_per_epoch`
+    data: int = 0  # a digest of the data that the offset is in
 
 
 @dataclass
@@ -132,11 +134,16 @@ def fit(
     validate: Callable[[int], dict[str, Any]] | None,
     pre: Any,
 ) -> keras.callbacks.History:
-    start = model.position
-    carries_on = steps_per_epoch is not None and start.offset < (feed.size or math.inf)
-    model.position = Position(start.seed, start.passes, start.offset if carries_on else 0)
+    start, identity = model.position, feed.identity()
+    digest = xxhash.xxh32_intdigest(repr(identity).encode()) if steps_per_epoch else 0
+    carries_on = steps_per_epoch is not None and start.data == digest
+    model.position = (
+        Position(start.seed, start.passes, start.offset, data=digest)
+        if carries_on
+        else Position(start.seed, start.passes)
+    )
     run = Run(
-        [*feed.identity(), steps_per_epoch],
+        [*identity, steps_per_epoch],
         epochs.start,
         validate is not None,
         callbacks.callbacks,
@@ -171,6 +178,7 @@ def fit(
                     callbacks.on_train_batch_begin(at.done)
                     own_logs = runner.run(block, first, stop)
                     at.offset, at.done = at.offset + stop - first, at.done + stop - first
+                    at.data = digest
                     model.position = at
                     if watched:
                         callbacks.on_train_batch_end(at.done - 1, _batch_logs(model, own_logs))
@@ -178,7 +186,7 @@ def fit(
             if at.offset == began == 0:
                 raise ValueError("x has no batches to train on.")
             if most() > 0 or at.offset == feed.size:
-                at.passes, at.offset = at.passes + 1, 0
+                at.passes, at.offset, at.data = at.passes + 1, 0, 0
                 if steps_per_epoch is None:
                     break
         at.done = 0

@@ -38,8 +38,8 @@ class _Routes:
 class MultiOptimizer(keras.Optimizer):
     """Trains some blocks with optimizers of their own, and all else with `default_optimizer`.
 
-    Setting its `learning_rate`, as `ReduceLROnPlateau` does, sets the default optimizer's and scales
-    the others' in proportion.
+    Setting its `learning_rate` sets the default optimizer's, and scales the others' in proportion. Keras's
+    callbacks act on each, so a `LearningRateScheduler` should scale the rate that it is given.
 
     >>> model.compile(MultiOptimizer([OptimizerBlocks("adagrad", ["userId", "movieId"])], "adam"))
     """

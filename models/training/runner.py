@@ -15,6 +15,18 @@ from martlet.models.core.features import OFFSETS, VALUES
 _OVERLAPPING_BATCHES = 3
 
 
+@dataclass(frozen=True)
+class Split:
+    """Sorts a batch's columns into a step's features and targets. Each pair is a name there, and a column."""
+
+    features: tuple[tuple[str, str], ...]
+    targets: tuple[tuple[str, str], ...]
+
+    def __call__(self, batch: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+        sides = self.features, self.targets
+        return tuple({name: batch[key] for name, key in side if key in batch} for side in sides)
+
+
 @dataclass
 class Block:
     """Consecutive batches: either columns to slice by `batch_size`, or one batch as it is."""
@@ -22,7 +34,7 @@ class Block:
     data: Any
     batches: int = 1
     batch_size: int | None = None
-    split: Callable[[dict[str, Any]], Any] | None = None  # from a slice of the columns to the step's argument
+    split: Split | None = None
     idle: bool = False  # it only stands in, while other workers still have rows
 
     def unrolled(self) -> Iterator["Block"]:
@@ -82,7 +94,7 @@ class Runner:
 
     def _loop(self, columns: dict[str, tf.Tensor], split: Any) -> Any:
         """The function for blocks like this one, or None if its outputs cannot be joined in a loop."""
-        key = ("loop", *((name, column.dtype) for name, column in columns.items()))
+        key = ("loop", split, *((name, column.dtype) for name, column in columns.items()))
         if key in self._functions:
             return self._functions[key]
         step = self._single(split(columns))

@@ -12,6 +12,7 @@ from martlet.embeddings import workers
 from martlet.embeddings.tape import TableTape
 from martlet.embeddings.unknown import counting_unknown_keys
 from martlet.models.core import BatchContext, Scored, prepare_features
+from martlet.models.outputs import BinaryOutput
 from martlet.models.training import distributed
 from martlet.models.training.objective import for_each_head
 from martlet.models.training.updates import apply_gradients
@@ -46,11 +47,12 @@ def class_weights(model: "Model", given: Mapping[Any, Any] | None) -> ClassWeigh
     checked = []
     for head, weights in zip(model.heads, spread, strict=True):
         classes = list(head.label_schema.first.properties.get("classes", ())) if head.label_schema else []
+        known = classes or [0, 1] * isinstance(head, BinaryOutput)
         if unknown := [
-            label for label in weights or () if (label not in classes if classes else isinstance(label, str))
+            label for label in weights or () if (label not in known if known else isinstance(label, str))
         ]:
             raise ValueError(
-                f"class_weight: {head.full_name!r} has no class {unknown[0]!r}, only {classes or 'numbers'}."
+                f"class_weight: {head.full_name!r} has no class {unknown[0]!r}, only {known or 'numbers'}."
             )
         checked.append(
             tuple((float(classes.index(k) if classes else k), float(w)) for k, w in (weights or {}).items())

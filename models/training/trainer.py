@@ -4,12 +4,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import pyarrow as pa
 
 from martlet.embeddings import internals
+from martlet.models.core import walk
 from martlet.models.data import Dataset, Loader, as_dataset
 from martlet.models.training import distributed, feeds, loops, steps
 from martlet.models.training.compiled import CompiledModel
+from martlet.models.training.given_columns import is_batched, read_by, split_off_validation, with_columns
 from martlet.models.training.steps import StepOptions
 
 
@@ -48,20 +51,24 @@ class Trainer(CompiledModel):
         """
         counts = {"steps_per_epoch": steps_per_epoch, "validation_steps": validation_steps}
         _check_counts(**counts, train_metrics_steps=train_metrics_steps)
+        due: Any = validation_freq
+        if np.ndim(due) == 0:
+            _check_counts(validation_freq=due)
+            due = range(0, epochs + 1, due)
         self._check_ready("fit")
-        x, weights = feeds.with_columns(self, x, y, sample_weight)
+        x, weights = with_columns(self, x, y, sample_weight)
         held_out = None
         if validation_split and validation_data is not None:
             raise ValueError("Give `validation_split` or `validation_data`, not both.")
         if validation_split:
-            x, validation_data = feeds.split_off_validation(x, validation_split)
+            x, validation_data = split_off_validation(x, validation_split)
         feed = self._feed(x, batch_size, shuffle, "fit", weights, pre)
         if validation_data is not None:
             given = validation_data if isinstance(validation_data, tuple) else (validation_data,)
-            valid, valid_weights = feeds.with_columns(self, *keras.utils.unpack_x_y_sample_weight(given))
-            if not feeds.is_batched(valid) and weights and weights in as_dataset(valid).column_names:
+            valid, valid_weights = with_columns(self, *keras.utils.unpack_x_y_sample_weight(given))
+            if not is_batched(valid) and weights and weights in as_dataset(valid).column_names:
                 valid_weights = valid_weights or weights
-            if validation_batch_size is None and not (isinstance(valid, Loader) or feeds.is_batched(valid)):
+            if validation_batch_size is None and not (isinstance(valid, Loader) or is_batched(valid)):
                 validation_batch_size = x.batch_size if isinstance(x, Loader) else batch_size
             held_out = self._feed(valid, validation_batch_size, None, "evaluate", valid_weights, pre)
         trained = set(map(id, internals.optimized_variables(self.optimizer)))
@@ -73,9 +80,6 @@ class Trainer(CompiledModel):
         )
 
         def validate(epoch: int) -> dict[str, Any]:
-            due = (
-                range(0, epochs + 1, validation_freq) if isinstance(validation_freq, int) else validation_freq
-            )
             if held_out is None or epoch + 1 not in due:
                 return {}
             runner = self._runner("test", StepOptions(pre))
@@ -102,7 +106,7 @@ class Trainer(CompiledModel):
         """Return the loss and metrics. The dict also has `unknown_keys/<column>`: the share of new ids."""
         _check_counts(steps=steps)
         self._check_ready("evaluate")
-        x, weights = feeds.with_columns(self, x, y, sample_weight)
+        x, weights = with_columns(self, x, y, sample_weight)
         feed = self._feed(x, batch_size, None, "evaluate", weights, pre)
         listed = loops.make_callbacks(self, callbacks, verbose, steps=steps or feed.size)
         runner, unknown = self._runner("test", StepOptions(pre)), self._unknown_keys()
@@ -132,9 +136,11 @@ class Trainer(CompiledModel):
     def batch_predict(self, dataset: Any, batch_size: int | None = None) -> Dataset:
         """Return a lazy `Dataset` of the input columns and one for each head. Its `to_parquet` streams."""
         loader = self.make_loader(dataset, batch_size, None, "predict")
+        if taken := [head.full_name for head in self.heads if head.full_name in loader.dataset.column_names]:
+            raise ValueError(f"The data already has the columns {taken}, which batch_predict would add.")
 
         def scored() -> Iterator[pa.Table]:
-            for table in loader.dataset.batches():
+            for table in read_by(self, loader.dataset).batches():
                 part = Dataset(table, schema=loader.schema if loader.transforms else None)
                 for name, values in self.name_outputs(self.predict(loader.replace(dataset=part))).items():
                     rows = values.reshape(len(table), -1)
@@ -155,9 +161,12 @@ class Trainer(CompiledModel):
     def _feed(
         self, data: Any, batch_size: Any, shuffle: Any, purpose: str, weights: Any, pre: Any
     ) -> feeds.Feed:
-        if not self.schema and not feeds.is_batched(data):
+        if not self.schema and not is_batched(data):
             self.adopt_schema(data.output_schema if isinstance(data, Loader) else as_dataset(data).schema)
         self.ensure_built()
+        for layer in walk(pre) if isinstance(pre, keras.Layer) else ():
+            if hasattr(layer, "check_model_inputs"):
+                layer.check_model_inputs(self.input_schema)
         distributed.synchronize(self)
         return feeds.make_feed(self, data, batch_size, shuffle, purpose, weights, pre)
 

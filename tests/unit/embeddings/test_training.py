@@ -135,3 +135,14 @@ def test_other_ways_to_train_are_errors():
         layer.anchor.assign_sub(np.ones(layer.anchor.shape))
     with pytest.raises(tf.errors.InvalidArgumentError, match="at most 255 times a step"):
         apply(layer, lambda: tf.add_n([layer([i]) for i in range(300)]))
+
+
+@pytest.mark.parametrize("wrong", [123456789.0, np.nan])
+def test_floats_that_keras_casts_are_refused_unless_exact(wrong):
+    ids, layer = keras.Input((), dtype="int64"), de.DynamicEmbedding(2)
+    model = keras.Model(ids, layer(ids))
+    model.compile("sgd", "mse")
+    model.fit(np.array([1.0, 2.0]), np.ones((2, 2)), verbose=0)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="the ids came as floats"):
+        model.fit(np.array([3.0, wrong]), np.ones((2, 2)), verbose=0)
+    assert layer.table.keys().tolist() == [1, 2]

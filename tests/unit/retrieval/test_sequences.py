@@ -1,5 +1,7 @@
 """Sequence models: what each step may see, and what they learn."""
 
+import functools
+
 import keras
 import numpy as np
 import pandas as pd
@@ -165,15 +167,62 @@ def test_models_learn_the_next_item(name):
 
 def test_models_that_would_see_their_labels_are_refused():
     both_ways = keras.layers.Bidirectional(keras.layers.GRU(8, return_sequences=True))
+    forward, convolution = (
+        keras.layers.GRU(16, return_sequences=True),
+        keras.layers.Conv1D(16, 3, padding="same"),
+    )
     for block, pre, message in [
         (mm.GPT2Block(16, 2, 1), None, "only learn to copy"),
         (mm.BertBlock(16, 2, 1), mm.SequencePredictNext(SCHEMA, "item"), "sees the next item"),
         (both_ways, mm.SequencePredictNext(SCHEMA, "item"), "Through Bidirectional"),
         (mm.GPT2Block(16, 2, 1), mm.SequenceMaskRandom(SCHEMA, "item"), "Nothing hides"),
+        (
+            mm.TransformerBlock(16, pre=forward, masking="masked"),
+            mm.SequenceMaskRandom(SCHEMA, "item"),
+            "GRU shows",
+        ),
+        (convolution, mm.SequencePredictNext(SCHEMA, "item"), "Through Conv1D"),
         (mm.SequenceAggregator(), mm.SequencePredictNext(SCHEMA, "item"), "one vector a row"),
     ]:
         with pytest.raises(ValueError, match=message):
             fitted(by_hand(block), SESSIONS, pre=pre)
+
+
+def test_a_sequence_that_the_transform_leaves_whole_is_refused():
+    model = mm.SASRecModel(SCHEMA, 8, n_layer=1, features="seconds")
+    with pytest.raises(ValueError, match=r"reads \['seconds'\], which SequencePredictLast does not cut"):
+        fitted(model, SESSIONS, pre=mm.SequencePredictLast(SCHEMA[["item"]], "item"))
+
+
+ON_STEPS = {
+    "causal": lambda: [keras.layers.Conv1D(4, 3, padding="causal")],
+    "pooled": lambda: [
+        keras.layers.GRU(4, return_sequences=True),
+        keras.layers.SeparableConv1D(4, 3, padding="same"),
+        keras.layers.GlobalMaxPooling1D(),
+    ],
+    "cell": lambda: [keras.layers.SpatialDropout1D(0.1), keras.layers.RNN(keras.layers.GRUCell(4))],
+    "backwards": lambda: [keras.layers.LSTM(4, return_sequences=True, go_backwards=True)],
+    "each step": lambda: [keras.layers.TimeDistributed(keras.layers.Dense(4))],
+    "nested": lambda: [
+        keras.Sequential([keras.layers.Bidirectional(keras.layers.GRU(4)), keras.layers.Dense(2)])
+    ],
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ON_STEPS)
+def test_keras_layers_treat_each_ragged_row_as_if_it_were_alone(name):
+    layers, batch = ON_STEPS[name](), steps([5, 1, 3])
+    together = mm.SequentialBlock(layers)({"item": batch})
+    for row in range(3):
+        alone = functools.reduce(lambda values, layer: layer(values), layers, batch[row][None])
+        np.testing.assert_allclose(together[row], alone[0], atol=1e-5)
+
+
+def test_a_shortcut_around_a_masked_transformer_is_explained():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="a shortcut cannot go around it"):
+        mm.ResidualBlock(mm.TransformerBlock(8, masking="masked"))(steps([2, 3]))
 
 
 def test_a_reloaded_head_still_shares_the_inputs_table(tmp_path):

@@ -51,6 +51,18 @@ def test_conversion_leaves_the_weights_and_sorts_the_products():
     assert all(np.array_equal(a, b) for a, b in zip(before, own.model.get_weights(), strict=True))
 
 
+def test_lists_by_user_exclude_as_rows_do():
+    own = trained("int")
+    top, users = own.top(), own.users[::-1]
+    seen = own.log.groupby("user").item.agg(list)
+    expected = top.predict(users, exclude=own.log).identifiers
+    for exclude in (seen, seen.to_dict(), own.log.set_index("user").item):
+        np.testing.assert_array_equal(top.predict(users, exclude=exclude).identifiers, expected)
+    rows, earlier = own.log[:300], own.log[300:]
+    by_row = [earlier.item[earlier.user == user].tolist() for user in rows.user]
+    assert top.evaluate(rows, exclude=by_row) == top.evaluate(rows, exclude=earlier)
+
+
 @pytest.mark.parametrize("ids", ["string", "large", "uint64"])
 def test_ids_k_and_exclusions_in_memory_reloaded_and_exported(ids, tmp_path):
     own, top = trained(ids), trained(ids).top(k=5)

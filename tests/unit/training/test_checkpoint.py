@@ -164,3 +164,14 @@ def test_towers_resume_drawing_negatives_with_their_features(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path / "resumed", Crash(5))
     assert train(tmp_path / "resumed") == train(tmp_path / "whole")
+
+
+def test_the_folder_ends_with_the_weights_that_early_stopping_restored(uninterrupted):
+    assert full_state(mm.Model.load(uninterrupted[0])) == uninterrupted[1]
+
+
+def test_a_run_does_not_resume_under_another_monitor(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, extra=[Crash(12)])
+    with pytest.raises(ValueError, match="unfinished fit with other"):
+        run(tmp_path, monitor="val_auc")

@@ -211,3 +211,71 @@ def test_single_batches_give_what_the_whole_data_gives(trained):
     np.testing.assert_allclose(trained.predict_on_batch(features), trained.predict(data), atol=1e-6)
     loss = trained.test_on_batch(features, labels, return_dict=True)["loss"]
     assert loss == pytest.approx(trained.evaluate(data, verbose=0)[0], rel=1e-5)
+
+
+def test_weights_from_a_label_column_apply_only_when_asked_for(trained):
+    data = rows(day=1)
+    losses = [
+        trained.evaluate(data.assign(copy=data.click), sample_weight=name, verbose=0)[0]
+        for name in (None, "click", "copy", None)
+    ]
+    assert losses[0] == losses[3] > losses[1] == losses[2]
+
+
+@pytest.mark.parametrize(
+    "arguments,message",
+    [
+        ({"y": {"clik": np.zeros(400)}}, r"y names \['clik'\]"),
+        ({"sample_weight": np.r_[np.nan, np.ones(399)]}, "sample_weight: it holds nan"),
+        ({"sample_weight": "minus"}, "column 'minus' holds -1"),
+        ({"class_weight": {2: 3.0}}, "no class 2"),
+        ({"validation_freq": 0}, "validation_freq must be at least 1"),
+    ],
+)
+def test_arguments_that_would_mislead_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        seeded().fit(rows().assign(minus=-1), verbose=0, **arguments)
+
+
+def test_labels_may_go_by_their_heads_name(trained):
+    data = rows(day=1)
+    expected = trained.evaluate(data.assign(click=1 - data.click), verbose=0)
+    assert trained.evaluate(data, {"click/binary_output": 1 - data.click}, verbose=0) == expected
+
+
+def test_steps_per_epoch_carries_on_only_in_the_same_data():
+    model, offsets = seeded(), []
+    for day in (0, 0, 1):
+        model.fit(rows(day), batch_size=50, steps_per_epoch=3, verbose=0)
+        offsets.append(model.position.offset)
+    assert offsets == [3, 6, 3]
+
+
+def test_a_py_dataset_hears_of_each_epochs_end():
+    class Batches(keras.utils.PyDataset):
+        num_batches, ends = 2, 0
+
+        def __getitem__(self, index):
+            return mm.sample_batch(mm.Dataset(rows(), schema()), 8, prepare_features=False)
+
+        def on_epoch_end(self):
+            self.ends += 1
+
+    seeded().fit(batches := Batches(), epochs=3, verbose=0)
+    assert batches.ends == 3
+
+
+def test_strings_that_look_like_numbers_stay_strings_in_files(tmp_path):
+    data = pd.DataFrame({"item": [str(n % 7) for n in range(60)], "click": np.arange(60) % 2})
+    model = mm.Model(mm.InputBlock(mm.Schema.infer(data, targets=["click"])), mm.BinaryOutput("click"))
+    model.compile("adam")
+    model.fit(data, verbose=0)
+    data.to_csv(path := tmp_path / "rows.csv", index=False)
+    data.to_parquet(tmp_path / "parts", partition_cols=["item"])
+    expected = model.predict(data)[:, 0]
+    scored = model.batch_predict(path).compute()
+    np.testing.assert_array_equal(scored["click/binary_output"], expected)
+    np.testing.assert_allclose(np.sort(model.predict(tmp_path / "parts")[:, 0]), np.sort(expected), atol=1e-6)
+    assert model.evaluate(path, sample_weight=np.ones(60), verbose=0) == model.evaluate(data, verbose=0)
+    with pytest.raises(ValueError, match="already has the columns"):
+        model.batch_predict(scored)
