@@ -179,11 +179,16 @@ class Table:
         if pd.Index(keys.ravel().astype(object if keys.dtype.kind in "UST" else keys.dtype)).has_duplicates:
             raise ValueError(f"keys: table {self.name!r} was given a key twice.")
         columns = self._columns(keys, settle=True)
-        columns.rows = rows
+        columns.rows = rows.reshape(-1, self.dim)
         self.put(columns)
 
     def merge(self, other: "Table") -> None:
         """Take the rows of another table of this width and key type, as `assign` would."""
+        if other.dim != self.dim or len({self.key_dtype, other.key_dtype} - {None}) > 1:
+            raise ValueError(
+                f"Table {self.name!r} has width {self.dim} and {self.key_dtype} keys, "
+                f"but the other has width {other.dim} and {other.key_dtype} keys."
+            )
         if other.key_dtype:
             self.use_key_dtype(other.key_dtype)
             with contextlib.closing(other.snapshot()) as snapshot:
@@ -193,7 +198,7 @@ class Table:
     def remove(self, keys: Any) -> None:
         """Forget these keys, with their slots and counts. Unknown ones are passed over."""
         columns = self._columns(key_array(keys))
-        native.call("remove", self.handle, columns.pointers())
+        native.call("remove", self.handle, columns.pointers(), 0)
 
     def evict(self, max_size: int, policy: str = "lru") -> int:
         """Keep the `max_size` keys seen last ("lru") or most ("lfu"), and return how many went."""
@@ -205,10 +210,8 @@ class Table:
         records = self.records("counters")
         order = np.argsort(records["counters"][:, SEEN if policy == "lru" else COUNT], kind="stable")
         leaving = records["keys"][order[: max(len(order) - max_size, 0)]]
-        self.remove(leaving)
-        settings = self.settings
-        settings.evicted += len(leaving)
-        native.call("adopt", self.handle, settings, 0)
+        columns = self._columns(leaving)
+        native.call("remove", self.handle, columns.pointers(), 1)
         return len(leaving)
 
     def keys(self) -> np.ndarray:
@@ -250,6 +253,8 @@ class Table:
 
     def put(self, columns: Columns, part: int = native.RECORDS) -> None:
         """Write a chunk of one part of a snapshot. `assign` is the checked way to set rows."""
+        if part in (native.RECORDS, native.PENDING) and np.shape(columns.arrays()["rows"])[1:] != (self.dim,):
+            raise ValueError(f"Table {self.name!r} takes only rows of width {self.dim}.")
         native.call("put", self.handle, part, columns.pointers())
 
     def replace(self, other: "Table") -> None:

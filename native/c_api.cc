@@ -97,8 +97,12 @@ MARTLET_API martlet_start_delta(int64_t handle) {
   return changing(handle, [&](Table& table) { table.start_delta(); });
 }
 
-MARTLET_API martlet_remove(int64_t handle, const Columns* columns) {
-  return changing(handle, [&](Table& table) { table.remove(ColumnKeys(*columns, columns->text != nullptr).keys); });
+MARTLET_API martlet_remove(int64_t handle, const Columns* columns, int64_t as_eviction) {
+  return changing(handle, [&](Table& table) {
+    const size_t before = table.size();
+    table.remove(ColumnKeys(*columns, columns->text != nullptr).keys);
+    if (as_eviction) table.count_evictions(before - table.size());
+  });
 }
 
 MARTLET_API martlet_snapshot_open(int64_t handle, int64_t changes, Snapshot** snapshot, Settings* settings,

@@ -42,13 +42,13 @@ def save_delta(model: keras.Model, path: str | os.PathLike) -> None:
         raise ValueError(
             "A delta follows a full save: use `save`, `save_weights` or `export` first, or load one."
         )
-    ModelState(model, {"follows": _bases[model]}, kind="delta").write(Path(path))
+    ModelState(model, {"follows": _bases[model]}, kind="delta").write(Path(path).expanduser())
     start_delta(model)
 
 
 def load_delta(model: keras.Model, path: str | os.PathLike) -> None:
     """Apply a delta to the state that it follows. On any error the model stays as it was."""
-    with all_or_nothing(model, path), open_state_file(Path(path), "delta") as state:
+    with all_or_nothing(model, path), open_state_file(Path(path).expanduser(), "delta") as state:
         _check_follows(state.notes["follows"], _identity(model))
         state.restore_dense(model)
         tables = [layer.table for layer in embedding_layers(model)]

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ def export(
         input_signature = [keras.tree.map_structure(_spec_of, inputs)]
     write_export(
         model,
-        directory,
+        Path(directory).expanduser(),
         lambda *inputs: model(*inputs, training=False),
         input_signature,
         include_optimizer,
@@ -132,8 +133,21 @@ def _write(
         signatures = {"serving_default": root.serve}
         for name, (function, specs) in extra_signatures.items():
             signatures[name] = tf.function(function, input_signature=[specs], autograph=False)
-        with _unmentioned(draft):
+        with _unmentioned(draft), _explaining_stale_traces():
             tf.saved_model.save(root, str(draft), signatures=signatures)
+
+
+@contextlib.contextmanager
+def _explaining_stale_traces() -> Iterator[None]:
+    try:
+        yield
+    except AssertionError as error:
+        if "ServingTable" not in str(error):
+            raise
+        raise ValueError(
+            "A tf.function in the model still holds the tables of an earlier export. Take the decorator off "
+            "`call`, which Keras traces anyway, or export a copy of the model."
+        ) from error
 
 
 @contextlib.contextmanager
@@ -159,7 +173,7 @@ def open_export(directory: str | os.PathLike) -> Iterator[SavedState]:
 
     def rows_of(number: int) -> RowSource:
         def with_rows(chunks: Iterable[Columns]) -> Iterator[Columns]:
-            variables = tf.train.load_checkpoint(str(Path(directory, "variables", "variables")))
+            variables = tf.train.load_checkpoint(str(Path(links, "variables", "variables")))
             rows = variables.get_tensor(f"tables/{number}/rows/.ATTRIBUTES/VARIABLE_VALUE")
             for chunk, numbers in with_row_numbers(chunks):
                 if numbers.max(initial=0) >= len(rows):
@@ -169,5 +183,7 @@ def open_export(directory: str | os.PathLike) -> Iterator[SavedState]:
 
         return with_rows
 
-    with open(Path(directory, STATE), "rb") as file:
+    with open(Path(directory, STATE), "rb") as file, tempfile.TemporaryDirectory() as links:
+        # TensorFlow reads a path as a pattern, and so would miss one with brackets in it.
+        Path(links, "variables").symlink_to(Path(directory, "variables").resolve())
         yield SavedState(read_frames(file), map(rows_of, itertools.count()))

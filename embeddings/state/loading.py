@@ -39,7 +39,7 @@ def checkpoints_in(directory: Path) -> list[Path]:
 
 def locate(path: str | os.PathLike) -> Path:
     """The file that a path stands for: in a folder of checkpoints, the latest."""
-    path = Path(path)
+    path = Path(path).expanduser()
     if not path.exists():
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     return (checkpoints_in(path) or [path])[-1] if path.is_dir() else path
@@ -61,7 +61,7 @@ def save_weights(model: keras.Model, path: str | os.PathLike, notes: Any = None)
     if Path(path).suffix != STATE_SUFFIX:
         raise ValueError(f"{path}: the name must end in {STATE_SUFFIX}.")
     with saving_progress([layer.table for layer in embedding_layers(model)]):
-        ModelState(model, notes).write(Path(path))
+        ModelState(model, notes).write(Path(path).expanduser())
     start_delta(model)
 
 
@@ -97,6 +97,7 @@ def warm_start(
         source: A model, or any path that `load_weights` takes.
         tables: Names, or a dict from the model's names to the source's. By default, all that both have.
     """
+    in_order = isinstance(source, keras.Model) or holds_state(locate(source))
     if isinstance(source, keras.Model):
         saved = tables_by_name([layer.table for layer in embedding_layers(source)])
     else:
@@ -117,6 +118,11 @@ def warm_start(
         )
     for name, saved_name in pairs.items():
         ours, theirs = live[name], saved[saved_name]
+        if not in_order and sum(table.name == theirs.name for table in saved.values()) > 1:
+            raise ValueError(
+                f"Several tables in {source} are named {theirs.name!r}, and Keras's formats do not keep "
+                "their order. Give each layer a `name`, or load that model and warm start from it."
+            )
         if ours.dim != theirs.dim or len({ours.key_dtype, theirs.key_dtype} - {None}) > 1:
             raise ValueError(
                 f"Table {name!r} has width {ours.dim} and {ours.key_dtype} keys, "

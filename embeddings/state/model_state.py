@@ -15,6 +15,7 @@ import xxhash
 from martlet.embeddings import internals, workers
 from martlet.embeddings.columns import Columns
 from martlet.embeddings.layer import embedding_layers
+from martlet.embeddings.state import layer_state
 from martlet.embeddings.state.frames import DamagedError, Pieces, as_bytes, header, read_frames, read_header
 from martlet.embeddings.state.shards import open_shard, write_sharded
 from martlet.embeddings.state.table_format import RowSource, SavedTable, build_table, table_payloads
@@ -121,7 +122,7 @@ class ModelState:
         optimizer = compiled_optimizer(model)
         groups = [model_variables(model), optimizer.variables if optimizer else []]
         self._groups = [[tf.identity(variable.value) for variable in group] for group in groups]
-        self._groups.append(list(attachments))
+        self._groups += [list(attachments), layer_state.capture(model)]
         self.snapshots = [layer.table.snapshot(kind == "delta") for layer in embedding_layers(model)]
         self._header = functools.partial(
             header,
@@ -162,7 +163,7 @@ class SavedState:
         self._payloads, self._rows, self._open_shard = payloads, rows, open_shard
         self._fields = read_header(payloads, kind)
         self.notes = self._fields["notes"]
-        self._variables, self._slots, self.attachments = (
+        self._variables, self._slots, self.attachments, self._layers = (
             read_arrays(payloads, s) for s in self._fields["arrays"]
         )
 
@@ -193,6 +194,7 @@ class SavedState:
     def restore_dense(self, model: keras.Model) -> None:
         check_table_names(self._fields["tables"], model)
         assign_all(model_variables(model), self._variables)
+        layer_state.restore(model, self._layers)
         if check_optimizer(self._fields["optimizer"], model):
             assign_all(model.optimizer.variables, self._slots)
 
@@ -225,10 +227,11 @@ def all_or_nothing(model: keras.Model, path: str | os.PathLike) -> Iterator[None
         raise ValueError(f"Model {model.name!r} is not built: call it on a batch before loading {path}.")
     optimizer = compiled_optimizer(model)
     variables = [*model_variables(model), *(optimizer.variables if optimizer else ())]
-    before = [tf.identity(variable.value) for variable in variables]
+    before, layers = [tf.identity(variable.value) for variable in variables], layer_state.capture(model)
     try:
         with naming(path), restored_on_failure():
             yield
     except BaseException:
         assign_all(variables, before)
+        layer_state.restore(model, layers)
         raise

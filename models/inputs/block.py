@@ -28,7 +28,7 @@ class InputBlock(ParallelBlock):
 
     Args:
         schema: The columns.
-        categorical: The tag or schema of the columns to embed, a ready layer, or None for none.
+        categorical: The tags, names or schema of the columns to embed, a ready layer, or None for none.
         continuous: The same for numbers.
         pretrained_embeddings: The same for vector columns.
         aggregation: How the features become one tensor. None gives a dict.
@@ -73,6 +73,10 @@ class InputBlock(ParallelBlock):
         elif embedding_options is not None:
             raise ValueError(
                 "`embedding_options` has no effect unless InputBlock makes the embeddings itself."
+            )
+        if bin_dim and isinstance(continuous, keras.Layer):
+            raise ValueError(
+                "`bin_dim` has no effect with a ready `continuous` layer: add `BinEmbeddings` as a branch."
             )
         sequential = getattr(categorical, "keeps_sequences", False)
         combiner = None if sequential else "mean"
@@ -121,12 +125,18 @@ def call_joined(layer: keras.Layer, features: dict[str, Any], training: bool | N
 
 
 def _select(schema: Schema, choice: Any, kind: Tags) -> Any:
-    """Return a ready layer as it is, the columns that a tag or schema stands for, or None for no columns."""
+    """Return a ready layer as it is, the columns that tags, names or a schema stand for, or None."""
     if choice is None or isinstance(choice, keras.Layer):
         return choice
-    is_tag = all(
-        isinstance(tag, str | enum.Enum) for tag in (choice if isinstance(choice, list) else [choice])
-    )
-    columns = (schema.select_by_tag(choice) if is_tag else as_schema(choice)).excluding_by_tag(Tags.TARGET)
+    items = list(choice) if isinstance(choice, list | tuple) else [choice]
     other_kinds = [tag for tag in (Tags.CATEGORICAL, Tags.CONTINUOUS, Tags.EMBEDDING) if tag != kind]
+    if all(isinstance(item, str | enum.Enum) for item in items):
+        named = schema.select_by_name([item for item in items if isinstance(item, str)])
+        tags = [item for item in items if not (isinstance(item, str) and item in named)]
+        if unknown := [tag for tag in tags if isinstance(tag, str) and not schema.select_by_tag(tag)]:
+            raise ValueError(f"InputBlock found no column or tag {unknown} among {schema.column_names}.")
+        if wrong := named.select_by_tag([*other_kinds, Tags.TARGET]).column_names:
+            raise ValueError(f"The schema does not make {wrong} {kind.value} features. Tell Schema.infer.")
+        choice = named + schema.select_by_tag(tags)
+    columns = as_schema(choice).excluding_by_tag(Tags.TARGET)
     return Schema(column.with_tags(kind) for column in columns.excluding_by_tag(other_kinds)) or None

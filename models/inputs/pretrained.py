@@ -23,6 +23,7 @@ class TensorInitializer:
     def __init__(self, weights: Any, keys: Any = None) -> None:
         if hasattr(weights, "compute"):
             weights = weights.compute()
+        self._names = list(weights.columns) if isinstance(weights, pd.DataFrame) else []
         if keys is None and isinstance(weights, pd.DataFrame | pd.Series):
             keys = weights.index
         if isinstance(weights, Mapping):
@@ -54,6 +55,10 @@ class TensorInitializer:
     def keys_for(self, columns: Schema, dim: int) -> np.ndarray:
         """Return the keys of the rows, after checking that they fit a table of these columns."""
         names = ", ".join(map(repr, columns.column_names)) or "the table"
+        if ids := [name for name in columns.column_names if name in self._names]:
+            raise ValueError(
+                f"The pretrained vectors have the column {ids[0]!r}: make it their index, by set_index."
+            )
         if dim != self.dim:
             raise ValueError(f"The pretrained vectors for {names} have width {self.dim}, but `dim` is {dim}.")
         keys = np.arange(len(self.rows)) if self.keys is None else self.keys.to_numpy()
@@ -76,4 +81,5 @@ def as_pretrained(value: Any) -> TensorInitializer | None:
     """Return the vectors if an initializer is a set of them, and None for a Keras initializer."""
     if isinstance(value, TensorInitializer):
         return value
-    return TensorInitializer(value) if hasattr(value, "shape") else None
+    by_key = isinstance(value, Mapping) and "class_name" not in value
+    return TensorInitializer(value) if by_key or hasattr(value, "shape") else None

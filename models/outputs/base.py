@@ -82,6 +82,10 @@ class ModelOutput(Block):
         loss = keras.losses.get(identifier)
         return loss if isinstance(loss, keras.losses.Loss) else FunctionLoss(loss)
 
+    def metric_arguments(self, metric: keras.Metric, scored: Scored) -> tuple[Any, Any]:
+        """Return the labels and predictions in the form that the metric takes."""
+        return scored.targets, scored.predictions
+
     def predict_from(self, inputs: Any, temperature: float, training: bool | None) -> Any:
         """Return the predictions for what the head was called on."""
         raise NotImplementedError

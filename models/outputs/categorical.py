@@ -6,10 +6,11 @@ import keras
 import tensorflow as tf
 
 import martlet.embeddings as de
+from martlet.models.core import Scored
 from martlet.models.core.config import register
 from martlet.models.outputs.base import ModelOutput, fill_missing
 from martlet.models.outputs.contrastive import tied_head
-from martlet.models.outputs.losses import candidate_loss
+from martlet.models.outputs.losses import candidate_loss, candidate_metric_arguments
 from martlet.models.outputs.scalar import dense_options, sole_target
 from martlet.models.outputs.topk_metrics import default_topk_metrics
 from martlet.models.schema import ColumnSchema, Schema, Tags
@@ -105,6 +106,10 @@ class CategoricalOutput(ModelOutput):
     def resolve_loss(self, identifier: Any) -> keras.losses.Loss:
         """Return a loss object. Every form of cross-entropy is computed from the logits."""
         return candidate_loss(identifier)
+
+    def metric_arguments(self, metric: keras.Metric, scored: Scored) -> tuple[Any, Any]:
+        """Return the labels and predictions in the form that the metric takes."""
+        return candidate_metric_arguments(metric, scored.targets, scored.predictions)
 
     def predict_from(self, inputs: Any, temperature: float, training: bool | None) -> Any:
         """Return the logits."""

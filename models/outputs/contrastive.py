@@ -18,7 +18,7 @@ from martlet.models.outputs.base import ModelOutput
 from martlet.models.outputs.catalogue import SortedRows, Transient, key_dtype
 from martlet.models.outputs.counts import PopularityLogitsCorrection
 from martlet.models.outputs.item_labels import Pairs, Sight, pair_up
-from martlet.models.outputs.losses import candidate_loss
+from martlet.models.outputs.losses import candidate_loss, candidate_metric_arguments
 from martlet.models.outputs.negatives import Negatives
 from martlet.models.outputs.ranked import MIN_FLOAT, rank_in_catalogue, rank_sampled, with_ranked
 from martlet.models.outputs.samplers import as_samplers
@@ -151,6 +151,10 @@ class ContrastiveOutput(ModelOutput):
     def resolve_loss(self, identifier: Any) -> keras.losses.Loss:
         """Return a loss object, also for the names of pairwise losses such as "bpr"."""
         return candidate_loss(identifier)
+
+    def metric_arguments(self, metric: keras.Metric, scored: Scored) -> tuple[Any, Any]:
+        """Return the labels and predictions in the form that the metric takes."""
+        return candidate_metric_arguments(metric, scored.targets, scored.predictions)
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         if self.items is None and not (

@@ -10,6 +10,12 @@ from martlet.models.outputs.base import FunctionLoss
 from martlet.models.outputs.ranked import MIN_FLOAT, ranked_of
 
 _CROSS_ENTROPY_NAMES = ("ce", "sce", "categorical_crossentropy", "sparse_categorical_crossentropy")
+_ON_PROBABILITIES = (
+    keras.losses.binary_crossentropy,
+    keras.losses.binary_focal_crossentropy,
+    keras.losses.kl_divergence,
+    keras.losses.poisson,
+)
 
 
 class _CandidateLoss(keras.losses.Loss):
@@ -126,6 +132,11 @@ def candidate_loss(identifier: Any) -> keras.losses.Loss:
     if identifier is None or (isinstance(identifier, str) and identifier in _BY_NAME):
         return _BY_NAME[identifier or "ce"]()
     loss = keras.losses.get(identifier)
+    if loss is keras.losses.categorical_focal_crossentropy:
+        loss = keras.losses.CategoricalFocalCrossentropy()
+    config = loss.get_config() if isinstance(loss, keras.losses.Loss) else {}
+    if getattr(loss, "fn", loss) in _ON_PROBABILITIES and not config.get("from_logits"):
+        raise ValueError(f"loss: {identifier!r} needs probabilities, but this head gives logits.")
     if not isinstance(loss, keras.losses.Loss):
         return (
             SoftmaxLoss() if getattr(loss, "__name__", None) in _CROSS_ENTROPY_NAMES else FunctionLoss(loss)
@@ -139,6 +150,17 @@ def candidate_loss(identifier: Any) -> keras.losses.Loss:
     if isinstance(loss, keras.losses.CategoricalCrossentropy | keras.losses.CategoricalFocalCrossentropy):
         return type(loss).from_config({**loss.get_config(), "from_logits": True})
     return loss
+
+
+def candidate_metric_arguments(metric: keras.Metric, one_hot: Any, logits: Any) -> tuple[Any, Any]:
+    """Return labels and predictions for a metric. Most of Keras's want probabilities, and some positions."""
+    source = metric.get_config()["fn"] if type(metric) is keras.metrics.MeanMetricWrapper else type(metric)
+    if not getattr(source, "__module__", "").startswith("keras."):
+        return one_hot, logits
+    name = source.__name__.lower()
+    takes_logits = "accuracy" in name or "hinge" in name or metric.get_config().get("from_logits")
+    labels = tf.argmax(one_hot, 1) if name.startswith("sparse") else one_hot
+    return labels, logits if takes_logits else tf.nn.softmax(logits)
 
 
 def _mean(values: tf.Tensor, is_negative: tf.Tensor) -> tf.Tensor:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from martlet.models.core import BatchContext, Block
 from martlet.models.core.config import register
 from martlet.models.data.batch import MISSING
+from martlet.models.schema import Schema
 
 
 @register
@@ -23,6 +24,7 @@ class ColumnBasedSampleWeight(Block):
     """
 
     saved_attributes = ("weight_column_name", "binary_class_weights")
+    _values: tuple[float, ...] = ()  # of a column of classes, which a batch holds as positions
 
     def __init__(
         self,
@@ -40,6 +42,12 @@ class ColumnBasedSampleWeight(Block):
             None if binary_class_weights is None else tuple(map(float, binary_class_weights))
         )
 
+    def bind(self, schema: Schema) -> None:
+        """Find the numbers that the column's classes stand for, if it has such."""
+        column = schema.get(self.weight_column_name or "")
+        classes = () if column is None or column.is_string else column.properties.get("classes", ())
+        self._values = tuple(map(float, classes))
+
     def weigh(self, batch: BatchContext, labels: Any) -> tf.Tensor:
         """Return a weight for each row, given the labels of the head."""
         name = self.weight_column_name
@@ -50,8 +58,16 @@ class ColumnBasedSampleWeight(Block):
         if self.binary_class_weights is not None:
             negative, positive = self.binary_class_weights
             weights = tf.where(tf.equal(values, 1.0), positive, negative)
+        elif self._values:
+            positions = tf.cast(tf.where(tf.math.is_nan(values), 0.0, values), tf.int32)
+            weights = tf.gather(tf.constant(list(self._values)), positions)
         missing = batch.targets.get(f"{name}{MISSING}", batch.features.get(f"{name}{MISSING}", False))
-        return tf.where(tf.math.is_nan(values) | missing, 0.0, weights)
+        weights = tf.where(tf.math.is_nan(values) | missing, 0.0, weights)
+        check = tf.debugging.Assert(
+            tf.reduce_all(weights >= 0), [f"The weights in {name!r} cannot be negative."]
+        )
+        with tf.control_dependencies([check]):
+            return tf.identity(weights)
 
     def call(self, inputs: Any) -> Any:
         return inputs

@@ -6,7 +6,7 @@ import keras
 
 from martlet.models.blocks.sequence_transforms import SequenceTransform
 from martlet.models.blocks.sequences import HAS_LABEL
-from martlet.models.core import ParallelBlock, bind_schema, encode_config
+from martlet.models.core import ParallelBlock, bind_schema
 from martlet.models.core.config import register
 from martlet.models.data import Loader, as_dataset
 from martlet.models.outputs import ContrastiveOutput
@@ -159,9 +159,10 @@ class RetrievalModel(Model):
             return features, targets
         return self.sequence_transform(features, targets=targets, training=training)
 
-    def get_config(self) -> dict[str, Any]:
-        """Return the model's design."""
-        parts = {
+    def constructor_arguments(self) -> dict[str, Any]:
+        """Return what makes this model again."""
+        return {
+            "blocks": [],
             "query": self.query_encoder,
             "candidate": self.last.candidate_tower,
             "output": self.last,
@@ -169,8 +170,6 @@ class RetrievalModel(Model):
             "positives": self.positives,
             "sequence_transform": self.sequence_transform,
         }
-        own = {name: encode_config(part) for name, part in parts.items()}
-        return {**keras.Layer.get_config(self), "blocks": [], **own}
 
 
 RetrievalModelV2 = RetrievalModel

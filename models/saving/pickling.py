@@ -53,11 +53,16 @@ def _named_apart(objects: list[Any]) -> Iterator[dict[str, Any]]:
     """Keras saves a function by its name, and a lambda without its globals. So each is lent a name."""
     named: dict[str, Any] = {}
     originals = []
-    for value in objects:
+    for value in sorted(objects, key=inspect.isfunction):  # Classes first: they cannot be renamed.
         name = keras.saving.get_registered_name(value)
         if inspect.isfunction(value) and (name in named or name == "<lambda>"):
             originals.append((value, value.__name__))
             name = value.__name__ = f"function_{len(named)}"
+        if inspect.isclass(value) and name in named and hasattr(value, "from_config"):
+            raise ValueError(
+                f"The model has two different classes named {name!r}, which a save cannot tell apart. Rename "
+                "one or, if a notebook cell has defined it again, make the model anew."
+            )
         named[name] = value
     try:
         yield named

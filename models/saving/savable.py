@@ -190,7 +190,7 @@ class SavableModel(internals.CheckpointAware, keras.Model):
 def _writable(filepath: PathLike, overwrite: bool = True) -> Path:
     if "://" in str(filepath):
         raise ValueError(f"{filepath}: saves are atomic, which needs a local path. Save locally and copy.")
-    path = Path(filepath)
+    path = Path(filepath).expanduser()
     if not overwrite and path.exists():
         raise FileExistsError(f"{path} exists, and overwrite is off.")
     return path

@@ -20,7 +20,8 @@ _ENTITIES = (
 )
 _ID_WORD = re.compile(rf"(({_ENTITIES}|[ui]|uu|gu)?id|idx|key|hash|sku|isbn|ean|upc|(zip|post)?code|zip)s?")
 _ENTITY_WORD = re.compile(rf"({_ENTITIES})s?|history")
-_TIME_WORD = re.compile(r"timestamp|ts|time|date|datetime|at")
+_TIME_WORD = re.compile(r"timestamp|ts|time|date|datetime|at|created|updated|modified|epoch")
+_TIME_UNITS = ("s", "sec", "ms", "millis", "us", "ns", "utc", "unix")
 _QUANTITY_WORD = re.compile(
     r"(age|amount|avg|cnt|cost|count|day|distance|duration|height|hour|income|length|max|mean|min|minute|num|"
     r"price|qty|quantity|score|second|size|sum|total|weight|width|year)s?"
@@ -36,7 +37,8 @@ def _words(name: str) -> list[str]:
 
 def looks_like_time(summary: ColumnSummary) -> bool:
     """Whether the column holds times, as such or as seconds and finer since 1970."""
-    return summary.is_time or bool(_TIME_WORD.fullmatch(_words(summary.name)[-1]) and summary.high > 1e8)
+    words = [word for word in _words(summary.name) if word not in _TIME_UNITS] or [""]
+    return summary.is_time or bool(_TIME_WORD.fullmatch(words[-1]) and summary.high > 1e8)
 
 
 def looks_categorical(summary: ColumnSummary) -> bool:
@@ -57,7 +59,10 @@ def looks_categorical(summary: ColumnSummary) -> bool:
         return False
     if _ENTITY_WORD.fullmatch(words[-1]):
         return True
-    if pa.types.is_floating(summary.type) and not summary.has_missing:  # nothing forced them to be floats
+    is_vector = summary.is_list and summary.lengths[0] == summary.lengths[1] > 1
+    if pa.types.is_floating(summary.type) and (
+        is_vector or not summary.has_missing
+    ):  # not forced to be floats
         return False
     if summary.is_list or max(-summary.low, summary.high) >= _HASH_SIZED:
         return True

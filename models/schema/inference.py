@@ -141,10 +141,11 @@ def _describe(name: str, survey: _Survey, roles: Roles) -> ColumnSchema:
 def _refuse_leaks(columns: list[ColumnSchema], survey: _Survey, roles: Roles) -> None:
     single = [column for column in columns if not column.is_list]
     targets = [column for column in single if column.name in roles.targets and not column.holds_keys]
-    features = [column for column in single if column.name not in roles.listed]
+    features = [column for column in columns if column.name not in roles.listed]
     if not (targets and features):
         return
     samples = {column.name: survey.summaries[column.name].sample for column in single}
+    samples |= {c.name: pa.array(survey.summaries[c.name].sampled_empty) for c in features if c.is_list}
     if len(samples) > 2:  # copies of a row agree in every column, so only one counts as evidence
         row_hashes = functools.reduce(lambda a, b: mix(a) + b, map(hash_values, samples.values()))
         rows = np.unique(row_hashes, return_index=True)[1]

@@ -24,7 +24,12 @@ def gives_away(feature: pa.Array, target: pa.Array, categorical: bool) -> bool:
     missing = is_missing(feature)
     # A measurement that merely singles out a user, whose label never changes, gives nothing away.
     most_keys = len(labels) // 4 if categorical else _FEW_VALUES
-    if _determines(hash_values(feature), labels, most_keys) or _determines(missing, labels, 2):
+    hashes = hash_values(feature)
+    codes = pd.factorize(hashes)[0]
+    is_commonest = codes == np.bincount(codes).argmax()  # as 0 or "" is, where nothing was bought
+    if _determines(hashes, labels, most_keys) or any(
+        _determines(x, labels, 2) for x in (missing, is_commonest)
+    ):
         return True
     if is_text(feature.type) and is_text(target.type):
         return False

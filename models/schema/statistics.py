@@ -84,6 +84,7 @@ class ColumnSummary:
         self._smallest_hashes = np.zeros(0, np.uint64)
         self._raw, self._logged = Moments(), Moments()
         self._samples: list[pa.Array] = []
+        self.sampled_empty = np.zeros(0, bool)  # for each sampled row of lists, whether it has no value
 
     def add(self, column: pa.ChunkedArray, sampled: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """Take in a batch, and keep its rows `sampled`. Return a hash of each row, and a list's offsets."""
@@ -96,6 +97,8 @@ class ColumnSummary:
             self.type = values.type
         if len(present):
             self._add_values(present, hashes[hashes != 0])
+        empty = np.ones(len(sampled), bool) if offsets is None else np.diff(offsets)[sampled] == 0
+        self.sampled_empty = np.append(self.sampled_empty, empty)
         if offsets is None:
             self._samples.append(values.take(sampled))
             return hashes, None

@@ -70,7 +70,7 @@ class Checkpoint(ResumingCallback):
             )
         if monitor is None and (end_on == "best" or mode != "auto"):
             raise ValueError("`end_on='best'` and `mode` need a `monitor`.")
-        self.directory = Path(directory).absolute()
+        self.directory = Path(directory).expanduser().absolute()
         self.every_epochs, self.every_steps, self.keep = every_epochs, every_steps, keep
         self.monitor, self.background, self.end_on, self.resume = monitor, background, end_on, resume
         falls = mode == "min" or (mode == "auto" and (monitor or "").endswith(_LOWER_IS_BETTER))

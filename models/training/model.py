@@ -1,5 +1,6 @@
 """`Model`: blocks in a row, from raw columns to heads."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -57,6 +58,12 @@ class Model(Trainer):
     >>> model.compile("adam")
     >>> history = model.fit(train, batch_size=1024, verbose=0)
     """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        model = super().__new__(cls, *args, **kwargs)
+        if not cls.__init__.__module__.startswith("martlet."):  # A user's constructor is saved by its call.
+            model._constructor_call = inspect.signature(cls.__init__).bind_partial(None, *args, **kwargs)
+        return model
 
     def __init__(self, *blocks: Any, pre: Any = None, post: Any = None, schema: Any = None, **kwargs: Any):
         super().__init__(**{"autocast": False, **kwargs})
@@ -187,9 +194,18 @@ class Model(Trainer):
             return dict(outputs if isinstance(outputs, Mapping) else outputs._asdict())
         return {self.heads[0].full_name if self.heads else "output": outputs}
 
+    def constructor_arguments(self) -> dict[str, Any]:
+        """Return what makes this model again: the positional arguments as "blocks", and the others."""
+        return {"blocks": self.blocks, "pre": self.pre, "post": self.post, "schema": self.schema}
+
     def get_config(self) -> dict[str, Any]:
-        parts = {"blocks": self.blocks, "pre": self.pre, "post": self.post, "schema": self.schema}
-        return {**keras.Layer.get_config(self), **{name: encode_config(part) for name, part in parts.items()}}
+        if (call := getattr(self, "_constructor_call", None)) is None:
+            options, parts = keras.Layer.get_config(self), self.constructor_arguments()
+        else:
+            options = {"since": {"trainable": [layer.trainable for layer in walk(self)]}}
+            options["since"]["schema"] = encode_config(self.schema)
+            parts = {"blocks": call.args[1:], **call.kwargs}
+        return {**options, **{name: encode_config(part) for name, part in parts.items()}}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
@@ -197,9 +213,14 @@ class Model(Trainer):
         # A scope replaces the one around it, so an empty one would hide what `load_model` was given.
         with keras.saving.custom_object_scope(custom_objects) if custom_objects else nullcontext():
             arguments = decode_config(config)
+        since = arguments.pop("since", None)  # what may have changed after a user's constructor
         model = cls(*arguments.pop("blocks"), **arguments)
+        if since and not model.schema:
+            model.adopt_schema(since["schema"])
         if model.input_schema:
             model.build(None)
+        for layer, trainable in zip(walk(model), since["trainable"] if since else (), strict=False):
+            layer.trainable = trainable
         return model
 
     def get_build_config(self) -> None:

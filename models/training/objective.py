@@ -38,6 +38,7 @@ class _Task:
     """One head's part."""
 
     def __init__(self, head: ModelOutput, loss: Any, weight: Any, metrics: Any, weighted: Any, shared: bool):
+        self._head = head
         self.name, self.loss = head.full_name, head.resolve_loss(loss)
         self.weight = 1.0 if weight is None else float(weight)
         self.prefix = f"{self.name}/" if shared else ""
@@ -68,7 +69,7 @@ class _Task:
         for group, weights in ((self.metrics, None), (self.weighted_metrics, scored.weights)):
             weights = _product(weights, scored.mask)
             for metric in group:
-                metric.update_state(scored.targets, scored.predictions, sample_weight=weights)
+                metric.update_state(*self._head.metric_arguments(metric, scored), sample_weight=weights)
 
     def results(self) -> dict[str, Any]:
         return {
@@ -203,7 +204,7 @@ def _metrics(head: ModelOutput, given: Any, copy: bool) -> list[keras.Metric]:
     for item in given if isinstance(given, list | tuple) else [given]:
         if item in ("accuracy", "acc"):  # What it means depends on the head.
             binary = "binary_accuracy" in defaults
-            metric = (keras.metrics.BinaryAccuracy if binary else keras.metrics.SparseCategoricalAccuracy)(
+            metric = (keras.metrics.BinaryAccuracy if binary else keras.metrics.CategoricalAccuracy)(
                 name=item
             )
         elif isinstance(item, keras.Metric):

@@ -104,6 +104,7 @@ class Table {
   void start_delta();
   const Removals& removals() const { return removals_; }
   void use_algorithm(int32_t algorithm, float initial_accumulator);
+  void count_evictions(size_t keys) { settings_.evicted += keys; }
   void count_step() { ++settings_.step, ++settings_.slot_step; }
 
   mutable TableMutex mutex;

@@ -162,3 +162,11 @@ def test_a_newer_format_asks_for_an_upgrade(saved):
     newer = json.dumps(json.loads(saved[0]) | {"version": frames.FORMAT_VERSION + 1}).encode()
     with pytest.raises(ValueError, match="upgrade Martlet"):
         from_bytes(to_bytes([payload] for payload in [newer, *saved[1:]]))
+
+
+@pytest.mark.parametrize("dim,key_dtype", [(1, "int64"), (4096, "uint64")])
+def test_merging_another_kind_of_table_is_refused(dim, key_dtype):
+    table, other = de.Table(4096, key_dtype="int64"), de.Table(dim, key_dtype=key_dtype)
+    other.assign([1], np.ones((1, dim)))
+    with pytest.raises(ValueError, match=f"the other has width {dim} and {key_dtype}"):
+        table.merge(other)

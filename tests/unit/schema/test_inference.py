@@ -144,6 +144,9 @@ def test_targets(labels, roles, tag, classes):
         lambda frame: -frame.rating + frame.price / frame.price.max() / 10,
         lambda frame: frame.rating.astype(str) + " stars",
         lambda frame: frame.price.where(frame.rating >= 4),
+        lambda frame: (frame.price - frame.price.mean()).where(frame.rating >= 4, 0),
+        lambda frame: [f"order {n}" if rating >= 4 else "" for n, rating in enumerate(frame.rating)],
+        lambda frame: [[n] if rating >= 4 else [] for n, rating in enumerate(frame.rating)],
     ],
 )
 def test_a_column_that_gives_the_target_away_is_refused_unless_listed(frame, leak):
@@ -199,3 +202,9 @@ def test_lists_in_step_with_the_item_list_are_sequences():
 def test_bad_input_is_named(column, roles, message):
     with pytest.raises(ValueError, match=message):
         Schema.infer({"bad": column}, **roles)
+
+
+def test_times_with_a_unit_and_vectors_with_a_gap_are_no_ids():
+    vectors = [np.array([np.nan if n == 0 else 1, 0, n % 2]) for n in range(200)]
+    schema = Schema.infer(pd.DataFrame({"event_time_ms": 17 * 10**11 + np.arange(200), "v": vectors}))
+    assert Tags.TIME in schema["event_time_ms"].tags and Tags.EMBEDDING in schema["v"].tags
